@@ -1,0 +1,54 @@
+"""Run, verify and benchmark the SwiGLU feed-forward block with MLX, straight from GGUF files."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .errors import InputError, KopitiamError, ModelFileError, ReportError, UnsupportedError
+
+if TYPE_CHECKING:
+    from . import reference
+    from .files.blocks import load_weights
+    from .formats.matrix import QuantizedMatrix
+    from .llm import load, load_tokenizer
+    from .mlp import GatedMLP, swiglu_mlp
+    from .threads import set_threads
+
+__version__ = "0.1.0"
+__all__ = [
+    "GatedMLP",
+    "InputError",
+    "KopitiamError",
+    "ModelFileError",
+    "QuantizedMatrix",
+    "ReportError",
+    "UnsupportedError",
+    "load",
+    "load_tokenizer",
+    "load_weights",
+    "reference",
+    "set_threads",
+    "swiglu_mlp",
+]
+
+# Imported on first use, so that `--help` doesn't wait for MLX and NumPy.
+_HOMES = {
+    "GatedMLP": ".mlp",
+    "QuantizedMatrix": ".formats.matrix",
+    "load": ".llm",
+    "load_tokenizer": ".llm",
+    "load_weights": ".files.blocks",
+    "set_threads": ".threads",
+    "swiglu_mlp": ".mlp",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "reference":
+        return importlib.import_module(".reference", __name__)
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,33 @@
+"""The three ways to run weights: `cpu`, `metal` and `mlx`."""
+
+from typing import Any
+
+import mlx.core as mx
+
+from ..errors import InputError, UnsupportedError
+from .base import Backend
+
+
+def default_backend() -> str:
+    if mx.metal.is_available():
+        return "metal"
+    return "mlx" if mx.default_device() == mx.gpu else "cpu"
+
+
+def get_backend(name: str) -> Backend[Any]:
+    name = default_backend() if name == "auto" else name
+    if name == "cpu":
+        from .cpu import CpuBackend
+
+        return CpuBackend()
+    if name == "mlx":
+        from .stock import StockBackend
+
+        return StockBackend()
+    if name == "metal":
+        if not mx.metal.is_available():
+            raise UnsupportedError('the metal backend needs a Mac with Apple silicon; use backend "auto"')
+        from .metal import MetalBackend
+
+        return MetalBackend()
+    raise InputError(f"backend must be 'auto', 'metal', 'cpu' or 'mlx', not {name!r}")

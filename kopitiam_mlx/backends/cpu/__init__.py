@@ -1,0 +1,131 @@
+"""The `cpu` backend: vector kernels, compiled by Numba, on all cores."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import mlx.core as mx
+import numpy as np
+
+from ...errors import InputError
+from ...formats.matrix import QuantizedMatrix
+from ..base import Backend, Linear, Operation, RoutedOperation, Weight
+from . import instruction_sets
+from .bridge import as_matrix, to_numpy, without_gradient
+from .linear import MAX_TOKENS, PanelMatrix, block_steps, product_steps, tiling
+from .panels import STEP
+from .programs import Program, Step, lock, scratch
+
+MakeSteps = Callable[[np.ndarray, int, np.ndarray], list[Step]]
+
+
+class RowFunction:
+    """A function from `[tokens, columns]` to `[tokens, rows]`, with a program for each number of tokens."""
+
+    def __init__(self, matrices: Sequence[PanelMatrix], make_steps: MakeSteps) -> None:
+        self.matrices = matrices
+        self._make_steps = make_steps
+        self._programs: dict[int, tuple[Program, np.ndarray, np.ndarray, np.ndarray]] = {}
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return _call_without_gradient(x, self)
+
+    def run(self, x: np.ndarray) -> np.ndarray:
+        """The float32 result, which may be scratch memory: hold the lock until it has been read."""
+        if len(x) > MAX_TOKENS:
+            result = np.empty((len(x), self.matrices[-1].rows), np.float32)
+            for part in chunks(len(x)):
+                result[part] = self.run(x[part])
+            return result
+        program, source, padding, result = self._programs.get(len(x)) or self._prepare(len(x))
+        source[:] = x
+        if padding.size:
+            padding[:] = 0
+        program.run()
+        return result
+
+    def _prepare(self, tokens: int) -> tuple[Program, np.ndarray, np.ndarray, np.ndarray]:
+        first, last = self.matrices[0], self.matrices[-1]
+        tile, padded = tiling(tokens, self.matrices)
+        x, out = scratch("x", (padded, first.steps * STEP)), scratch("out", (padded, last.tasks * STEP))
+        program = Program(self._make_steps(x, tile, out))
+        self._programs[tokens] = program, x[:tokens, : first.columns], x[:, first.columns :], out[:tokens, : last.rows]
+        return self._programs[tokens]
+
+
+@without_gradient
+def _call_without_gradient(x: mx.array, function: RowFunction) -> mx.array:
+    rows = to_numpy(x).reshape(-1, x.shape[-1])
+    with lock:
+        return mx.array(function.run(rows).reshape(*x.shape[:-1], -1), x.dtype)
+
+
+def chunks(tokens: int) -> Iterator[slice]:
+    """Nearly equal runs of at most MAX_TOKENS, so that no short remainder reads all the weights again."""
+    count = -(-tokens // MAX_TOKENS)
+    size = -(-tokens // (count * 12)) * 12
+    return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))
+
+
+class CpuLinear(Linear):
+    def __init__(self, matrix: QuantizedMatrix) -> None:
+        super().__init__(matrix)
+        self.panels = panels = PanelMatrix(matrix, instruction_sets.chosen())
+        self.function = RowFunction([panels], lambda x, tile, out: product_steps(x, tile, [panels], [out]))
+
+    def product(self, x: mx.array) -> mx.array:
+        return self.function(x)
+
+    def lookup(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+        return mx.array(self.rows_at(to_numpy(ids).ravel()).reshape(*ids.shape, self.panels.columns), dtype)
+
+    def rows_at(self, ids: np.ndarray) -> np.ndarray:
+        panels = self.panels
+        if ids.size and not 0 <= ids.min() <= ids.max() < panels.rows:
+            raise InputError(f"ids run from {ids.min()} to {ids.max()}, but there are only {panels.rows} rows")
+        out = np.empty((len(ids), panels.steps * STEP), np.float32)
+        with lock:
+            Program([panels.lookup(ids.astype(np.int64), out)]).run()
+        return out[:, : panels.columns]
+
+
+class CpuBackend(Backend[CpuLinear]):
+    name = "cpu"
+
+    def linear(self, matrix: QuantizedMatrix) -> CpuLinear:
+        return CpuLinear(matrix)
+
+    def block(self, gate: CpuLinear, up: CpuLinear, down: CpuLinear, activation: str) -> Operation:
+        return _block([gate.panels, up.panels, down.panels], activation)
+
+    def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
+        isa = instruction_sets.chosen()
+        experts = zip(*(stack.split(count) for stack in stacks), strict=True)
+        return Experts([_block([PanelMatrix(matrix, isa) for matrix in expert], activation) for expert in experts])
+
+    def run_once(self, x: mx.array, weights: Sequence[Weight], activation: str) -> mx.array:
+        def run(x: mx.array, *_: mx.array) -> mx.array:
+            linears = (self.linear(as_matrix(w)) if isinstance(w, mx.array) else self.loaded(w) for w in weights)
+            return _block([linear.panels for linear in linears], activation)(x)
+
+        # The arrays are passed so that a gradient with respect to them is refused too.
+        return without_gradient(run)(x, *(weight for weight in weights if isinstance(weight, mx.array)))
+
+
+def _block(matrices: Sequence[PanelMatrix], activation: str) -> RowFunction:
+    return RowFunction(matrices, lambda x, tile, out: block_steps(x, tile, matrices, activation, out))
+
+
+class Experts:
+    def __init__(self, blocks: Sequence[RowFunction]) -> None:
+        self.blocks = blocks
+
+    def __call__(self, x: mx.array, experts: mx.array) -> mx.array:
+        return without_gradient(lambda x, experts: mx.array(self.run(to_numpy(x), to_numpy(experts))))(x, experts)
+
+    def run(self, x: np.ndarray, experts: np.ndarray) -> np.ndarray:
+        """Each expert runs once, on all the tokens that chose it."""
+        result = np.empty((*experts.shape, x.shape[1]), np.float32)
+        with lock:
+            for expert in np.unique(experts):
+                tokens, slots = np.nonzero(experts == expert)
+                result[tokens, slots] = self.blocks[expert].run(x[tokens])
+        return result

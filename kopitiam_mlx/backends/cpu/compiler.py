@@ -1,0 +1,88 @@
+"""Compiling kernels with Numba, and keeping them in its cache on disk.
+
+A kernel is `def kernel(code, spec, task, thread, *, name: Address | Value | Float, ...)`. `spec` is fixed at compile
+time. The keyword arguments arrive at run time, as a table of 64-bit words.
+"""
+
+import functools
+import hashlib
+import inspect
+import sys
+import types
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Annotated, Any
+
+import numba
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from .instruction_sets import cpu_features
+from .vectors import F32, I32, Address, Code, Value
+
+Kernel = Callable[..., None]
+Float = Annotated[Value, "float32"]
+
+
+@functools.cache
+def parameters(kernel: Kernel) -> dict[str, Any]:
+    listed = inspect.signature(kernel).parameters.values()
+    return {entry.name: entry.annotation for entry in listed if entry.kind is entry.KEYWORD_ONLY}
+
+
+def emit(builder: ir.IRBuilder, kernel: Kernel, spec: Hashable, words: list[ir.Value]) -> None:
+    """Write the body of `void entry(int64 arguments, int64 task, int64 thread)`."""
+    code = Code(builder)
+    table, task, thread = (Value(code, word) for word in words)
+    arguments: dict[str, Value | Address] = {}
+    for index, (name, kind) in enumerate(parameters(kernel).items()):
+        word = code.address(table).word(index)
+        arguments[name] = code.address(word) if kind is Address else word.to(I32).view(F32) if kind is Float else word
+    kernel(code, spec, task, thread, **arguments)
+
+
+def _entry(arguments: int, task: int, thread: int) -> None:
+    body(arguments, task, thread)  # type: ignore[name-defined]  # noqa: F821 (each kernel brings its own)
+
+
+@functools.cache
+def compiled(kernel: Kernel, spec: Hashable) -> Any:
+    """The kernel as a C function, with `.address` and `.ctypes`."""
+    word = numba.types.int64
+    signature = numba.types.void(word, word, word)
+
+    @intrinsic
+    def body(typing_context: Any, arguments: Any, task: Any, thread: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, _: Any, words: list[ir.Value]) -> Any:
+            _announce_compiling()
+            emit(builder, kernel, spec, words)
+            return context.get_dummy_value()
+
+        return signature, generate
+
+    # Numba names cache files after the function. A name for each variant, source and CPU means that processes
+    # which share a cache can only ever write the same code to a file.
+    identity = repr((spec, _source_digest(), sorted(cpu_features()), numba.config.CPU_NAME, _host_cpu()))
+    name = f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
+    entry = types.FunctionType(_entry.__code__, {"body": body, "__name__": __name__}, name)
+    entry.__qualname__ = name
+    try:
+        return numba.cfunc(signature, cache=True)(entry)
+    except Exception:  # No folder is writable, or the cached file is damaged. Any other fault will recur here.
+        return numba.cfunc(signature)(entry)
+
+
+def _host_cpu() -> str:
+    return numba.core.codegen.ll.get_host_cpu_name()
+
+
+@functools.cache
+def _source_digest() -> str:
+    backend = Path(__file__).parent
+    sources = [*sorted(backend.glob("*.py")), backend.parents[1] / "formats" / "form.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+@functools.cache
+def _announce_compiling() -> None:
+    print("kopitiam-mlx: compiling CPU kernels; later runs will reuse them", file=sys.stderr)

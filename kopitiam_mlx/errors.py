@@ -1,0 +1,28 @@
+"""Every error that a user can cause."""
+
+import importlib.util
+
+
+class KopitiamError(Exception):
+    """The base of every error that a user can cause."""
+
+
+class ModelFileError(KopitiamError):
+    """A model file is missing, damaged or not GGUF."""
+
+
+class UnsupportedError(KopitiamError):
+    """The request is sound, but this program or this machine can't carry it out."""
+
+
+class InputError(KopitiamError, ValueError):
+    """An argument has the wrong shape, type or value."""
+
+
+class ReportError(KopitiamError):
+    """A report can't be read or written."""
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UnsupportedError(f"{purpose} needs the '{extra}' extra: run pip install '.[{extra}]' in the checkout")

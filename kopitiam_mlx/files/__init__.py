@@ -1,0 +1,1 @@
+"""GGUF files: their headers, their shards, and the feed-forward blocks in them."""

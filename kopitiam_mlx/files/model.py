@@ -1,0 +1,138 @@
+"""A model's metadata and tensors, across all its shards."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..errors import InputError, ModelFileError, UnsupportedError
+from ..formats.form import Dense
+from ..formats.matrix import QuantizedMatrix
+from ..formats.types import FORMATS_BY_ID, Format
+from . import hub
+from .datafile import DataFile
+from .header import Header, LazyArray, Tensor, read_header
+from .shards import shard_names
+
+T = TypeVar("T")
+ModelPath = str | os.PathLike[str]
+_NEWER_THAN_GGUF_PACKAGE = {42: "Q2_0", 43: "F8_E4M3"}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    name: str  # as the user wrote it
+    metadata: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    @property
+    def architecture(self) -> str:
+        return self.get("general.architecture", str, "")
+
+    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
+        """A metadata value of the given type. Without a default, the key is required."""
+        value = self.metadata.get(key, default)
+        if value is None:
+            raise self.error(f"the metadata has no {key}")
+        if isinstance(value, LazyArray) and kind is list:
+            value = value.read()
+        elif type(value) is int and kind is float:
+            value = float(value)
+        if not isinstance(value, kind):
+            found = "list" if isinstance(value, LazyArray) else type(value).__name__
+            raise self.error(f"{key} should be of type {kind.__name__}, not {found}")
+        return value
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise self.error(f"there is no tensor {name}")
+        return self.tensors[name]
+
+    def matrix(self, stem: str, expert: int | None = None) -> QuantizedMatrix:
+        """The matrix `stem.weight` with its scale and bias, or one expert's share of them."""
+        tensor = self.tensor(f"{stem}.weight")
+        if len(tensor.shape) != (2 if expert is None else 3) or 0 in tensor.shape:
+            kind = "matrix" if expert is None else "stack of matrices"
+            raise self.error(f"{tensor.name} is {list(tensor.shape)}, which is not a {kind}")
+        count, index = (1, 0) if expert is None else (tensor.shape[0], expert)
+        if index >= count:
+            raise self.error(f"{tensor.name} has only {count} experts")
+        rows, columns = tensor.shape[-2:]
+        offset = tensor.offset + index * (tensor.nbytes // count)
+        matrix = QuantizedMatrix(tensor.name, self.format_of(tensor), (rows, columns), tensor.file, offset)
+        if f"{stem}.scale" in self.tensors:
+            matrix = replace(matrix, scale=float(self.vector(f"{stem}.scale", count, index, 1)[0]))
+        if f"{stem}.bias" in self.tensors:
+            matrix = replace(matrix, bias=self.vector(f"{stem}.bias", count * rows, index * rows, rows))
+        return matrix
+
+    def vector(self, name: str, size: int, start: int = 0, count: int | None = None) -> np.ndarray:
+        """`count` float32 values from an unquantized tensor, which must have `size` of them in all."""
+        tensor = self.tensor(name)
+        stored = self.format_of(tensor)
+        if not isinstance(stored.form, Dense) or math.prod(tensor.shape) != size:
+            raise self.error(f"{name} is {stored.name} {list(tensor.shape)}, but should be {size} plain numbers")
+        raw = tensor.file.read(tensor.offset + stored.row_bytes(start), stored.row_bytes(count or size))
+        if stored.form.dtype == "bfloat16":
+            return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return raw.view(stored.form.dtype).astype(np.float32)
+
+    def format_of(self, tensor: Tensor) -> Format:
+        if tensor.type_id not in FORMATS_BY_ID:
+            raise self.unsupported(
+                f"{tensor.name} has type {type_name(tensor.type_id)}, which can't be decoded; use another quantization"
+            )
+        return FORMATS_BY_ID[tensor.type_id]
+
+    def error(self, problem: str) -> ModelFileError:
+        return ModelFileError(f"{self.name}: {problem}")
+
+    def unsupported(self, problem: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.name}: {problem}")
+
+
+def type_name(type_id: int) -> str:
+    import gguf
+
+    names = _NEWER_THAN_GGUF_PACKAGE | {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+    return names.get(type_id, f"id {type_id}")
+
+
+def open_model(path: ModelPath) -> ModelFile:
+    """Read the headers of a model, given any of its files or an `hf:` name."""
+    if not isinstance(path, str | os.PathLike) or "\0" in (name := os.fspath(path)):
+        raise InputError(f"a model is a path or an hf: name, not {path!r}")
+    file = DataFile(hub.fetch(name) if name.startswith("hf:") else name)
+    header = read_header(file)
+    model = ModelFile(name, header.metadata, header.tensors)
+    count = model.get("split.count", int, 1)
+    return model if count <= 1 else _joined(model, _shard_headers(file, count))
+
+
+def _shard_headers(file: DataFile, count: int) -> list[Header]:
+    # A link may carry the shard's name (Hugging Face's cache), or point to a file that does.
+    for given in (file.path, file.path.resolve()):
+        if len(names := shard_names(str(given))) == count:
+            break
+    else:
+        raise file.error(f"this is one of {count} shards, so its name must end like -00001-of-{count:05}.gguf")
+    if missing := [Path(name).name for name in names if not Path(name).exists()]:
+        raise file.error(f"the shard {missing[0]} is missing from its folder ({len(missing)} of {count} are)")
+    return [read_header(DataFile(name)) for name in names]
+
+
+def _joined(model: ModelFile, shards: list[Header]) -> ModelFile:
+    tensors: dict[str, Tensor] = {}
+    for number, shard in enumerate(shards):
+        if (shard.metadata.get("split.no"), shard.metadata.get("split.count")) != (number, len(shards)):
+            raise model.error(f"the file named as shard {number + 1} of {len(shards)} says that it is another")
+        if repeated := tensors.keys() & shard.tensors.keys():
+            raise model.error(f"the tensor {min(repeated)} is in two shards")
+        tensors |= shard.tensors
+    joined = ModelFile(model.name, shards[0].metadata, tensors)
+    if joined.get("split.tensors.count", int, len(tensors)) != len(tensors):
+        raise model.error("the shards don't hold the tensors that the first one counts; are they from one model?")
+    return joined

@@ -1,0 +1,85 @@
+"""The common form of all weights: what backends know in place of GGUF's types."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+ScaleEncoding = Literal["f16", "e8m0", "ue4m3"]
+E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Plain floating-point weights."""
+
+    dtype: Literal["float32", "float16", "bfloat16"]
+
+    @property
+    def bits(self) -> int:
+        return 32 if self.dtype == "float32" else 16
+
+    @property
+    def bits_per_weight(self) -> float:
+        return self.bits
+
+
+@dataclass(frozen=True)
+class Coded:
+    """`weight = factor * scale * group_scale * value(code) - min * group_min`.
+
+    `value(code)` is `codebook[code]`, or `code - zero` where there is no codebook. A form with a minimum has neither.
+    """
+
+    bits: int
+    block: int = 32  # weights that share a scale and a minimum
+    group: int = 32  # weights that share a group scale and a group minimum
+    grouped: bool = False  # whether groups have int8 scales (and minimums) of their own; otherwise those are 1
+    has_min: bool = False
+    zero: int = 0
+    codebook: tuple[int, ...] = ()
+    encoding: ScaleEncoding = "f16"
+    factor: float = 1.0
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        return np.dtype(np.float16 if self.encoding == "f16" else np.uint8)
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        return self.codebook or tuple(code - self.zero for code in range(2**self.bits))
+
+    @property
+    def side_fields(self) -> dict[str, tuple[np.dtype, int]]:
+        """The fields of `Parts` that this form has beside its codes: their dtype, and the weights that share one."""
+        fields = {"scales": (self.scale_dtype, self.block)}
+        if self.has_min:
+            fields["mins"] = fields["scales"]
+        if self.grouped:
+            fields |= {f"group_{name}": (np.dtype(np.int8), self.group) for name in fields}
+        return fields
+
+    @property
+    def bits_per_weight(self) -> float:
+        return self.bits + sum(8 * dtype.itemsize / span for dtype, span in self.side_fields.values())
+
+
+Form = Dense | Coded
+
+
+class Parts(NamedTuple):
+    """Weights in the common form. Each array has a row for each row of weights."""
+
+    codes: np.ndarray  # uint8, one for each weight; for a dense form, the weights' bits
+    scales: np.ndarray | None = None
+    mins: np.ndarray | None = None
+    group_scales: np.ndarray | None = None
+    group_mins: np.ndarray | None = None
+
+
+def scale_table(encoding: ScaleEncoding) -> np.ndarray:
+    """The float32 value of every byte in a one-byte encoding, halved to suit `E2M1_DOUBLED`."""
+    byte = np.arange(256)
+    if encoding == "e8m0":
+        return np.ldexp(np.float32(1), byte - 128)
+    return ((byte & 0x7F) << 7).astype(np.uint16).view(np.float16).astype(np.float32) * 128

@@ -1,0 +1,70 @@
+"""Random weights of any type. Any bytes are a valid block once its scales are sane, so no quantizer is needed."""
+
+import functools
+
+import numpy as np
+
+from .form import Coded, Dense, Parts, scale_table
+from .matrix import QuantizedMatrix
+from .types import FORMATS, Format
+
+_POOL_BLOCKS = 1 << 12
+
+
+def random_matrix(type_name: str, shape: tuple[int, int], seed: int = 0) -> QuantizedMatrix:
+    """Weights with a mean near zero and a spread near `columns ** -0.5`, so that products stay near 1."""
+    stored, (rows, columns) = FORMATS[type_name], shape
+    rng = np.random.default_rng(seed)
+    pool = _block_pool(type_name, round(np.log2(columns) / 2))
+    blocks = pool.take(rng.integers(len(pool), size=(rows, columns // stored.block_weights), dtype=np.uint16))
+    return QuantizedMatrix.from_bytes(f"random {type_name}", type_name, blocks)
+
+
+@functools.cache
+def _block_pool(type_name: str, halvings: int) -> np.ndarray:
+    """Random blocks whose weights have a spread near `2 ** -halvings`, as opaque items."""
+    stored, rng = FORMATS[type_name], np.random.default_rng(0)
+    if isinstance(stored.form, Dense):
+        values = (rng.standard_normal(_POOL_BLOCKS) * 2.0**-halvings).astype(np.float32)
+        values = np.concatenate([values, -values])
+        if stored.form.dtype == "bfloat16":
+            return (values.view(np.uint32) >> 16).astype(np.uint16)
+        return values.astype(stored.form.dtype)
+    blocks = rng.integers(256, size=(_POOL_BLOCKS, stored.block_bytes), dtype=np.uint8)
+    _set_scales(stored, blocks, 2.0**-halvings * rng.uniform(0.5, 1.5, (_POOL_BLOCKS, 1)), rng)
+    return blocks.view(f"V{stored.block_bytes}").ravel()
+
+
+def _set_scales(stored: Format, blocks: np.ndarray, spread: np.ndarray, rng: np.random.Generator) -> None:
+    form = stored.form
+    assert isinstance(form, Coded)
+    parts = stored.unpack(blocks)
+    group_scales, group_mins = (1.0 if part is None else part.view(np.int8) for part in parts[3:])
+    values = np.array(form.values)
+    unit = form.factor * (values.std() if form.has_min else np.sqrt(np.mean(values**2)))
+    scales = spread / (unit * np.sqrt(np.mean(np.square(group_scales, dtype=float))))
+    if form.encoding != "f16":
+        wanted = scales * rng.uniform(0.7, 1.4, np.shape(parts.scales))
+        nearest = np.abs(scale_table(form.encoding)[1:127] - wanted[..., None]).argmin(axis=-1) + 1
+        _write_field(stored, blocks, "scales", nearest.astype(np.uint8))
+        return
+    scales *= rng.choice([-1, 1], scales.shape)
+    _write_field(stored, blocks, "scales", scales.astype(np.float16))
+    if form.has_min:
+        mins = scales * values.mean() * np.mean(group_scales) / np.mean(group_mins)
+        _write_field(stored, blocks, "mins", mins.astype(np.float16))
+
+
+def _write_field(stored: Format, blocks: np.ndarray, field: str, wanted: np.ndarray) -> None:
+    """Give each block the wanted scale or minimum. Flipping one bit at a time shows where the type keeps it."""
+
+    def field_bits(parts: Parts) -> np.ndarray:
+        return np.unpackbits(np.ascontiguousarray(getattr(parts, field)).view(np.uint8), axis=1)
+
+    flips = np.packbits(np.eye(8 * stored.block_bytes + 1, 8 * stored.block_bytes, dtype=np.uint8), axis=1)
+    probed = field_bits(stored.unpack(flips))
+    origin = probed[-1]  # what a block of zeros gives
+    block_bit, field_bit = np.nonzero(probed != origin)
+    bits = np.unpackbits(blocks, axis=1)
+    bits[:, block_bit] = (np.unpackbits(wanted.view(np.uint8), axis=1) ^ origin)[:, field_bit]
+    blocks[:] = np.packbits(bits, axis=1)

@@ -1,0 +1,68 @@
+"""The gated feed-forward block: `down(silu(gate(x)) * up(x))`."""
+
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from .activations import checked_activation
+from .backends import get_backend
+from .backends.base import apply, as_mlx
+from .files.blocks import load_weights
+from .files.model import ModelPath
+from .formats.matrix import BlockWeights, QuantizedMatrix, check_block_shapes
+
+
+class GatedMLP(nn.Module):
+    """`down(silu(gate(x)) * up(x))`, or the same with GELU, on weights that stay quantized.
+
+    `block(x)` takes float32, float16 or bfloat16 `[..., hidden]`, and returns the same shape and dtype.
+    """
+
+    def __init__(self, weights: BlockWeights, backend: str = "auto") -> None:
+        super().__init__()
+        runner = get_backend(backend)
+        self.weights = weights
+        self.backend = runner.name
+        self.gate_proj, self.up_proj, self.down_proj = map(runner.linear, weights.matrices)
+        self.operation = runner.block(self.gate_proj, self.up_proj, self.down_proj, weights.activation)
+
+    @classmethod
+    def from_gguf(
+        cls,
+        path: ModelPath,
+        layer: int = 0,
+        backend: str = "auto",
+        *,
+        expert: int | None = None,
+        activation: str | None = None,
+    ) -> "GatedMLP":
+        """Load one layer's block, or one expert of it, and nothing else of the file.
+
+        `path` is a GGUF file, any shard of one, `hf:owner/repo/file.gguf` or `hf:owner/repo:Q4_K_M`. `activation`
+        ("silu" or "gelu") is needed only for an architecture that isn't known.
+        """
+        return cls(load_weights(path, layer, expert=expert, activation=activation), backend)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        hidden = self.weights.hidden
+        return apply(self.operation, x, hidden, hidden)
+
+
+def swiglu_mlp(
+    x: Any, gate_weight: Any, up_weight: Any, down_weight: Any, *, activation: str = "silu", backend: str = "auto"
+) -> mx.array:
+    """`down(silu(gate(x)) * up(x))`, in x's dtype (float32 if x holds integers).
+
+    x: `[..., hidden]`; gate and up: `[ffn, hidden]`; down: `[hidden, ffn]`. A weight is an MLX or NumPy array, or a
+    `QuantizedMatrix` from `load_weights`, which is loaded on first use and stays loaded for as long as it lives.
+    """
+    x = x if isinstance(x, mx.array) else as_mlx(x, "x")
+    if not mx.issubdtype(x.dtype, mx.inexact):
+        x = x.astype(mx.float32)
+    runner, activation = get_backend(backend), checked_activation(activation)
+    given = {"gate": gate_weight, "up": up_weight, "down": down_weight}
+    weights = [w if isinstance(w, QuantizedMatrix | mx.array) else as_mlx(w, name) for name, w in given.items()]
+    check_block_shapes(*(weight.shape for weight in weights))
+    hidden = weights[0].shape[1]
+    return apply(lambda x: runner.run_once(x, weights, activation), x, hidden, hidden)
