@@ -1,13 +1,17 @@
 """The layout of a matrix in MLX arrays, which MLX's operations and the Metal kernels share."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from ..formats.bits import span
-from ..formats.form import E2M1_DOUBLED, Coded, Dense, Parts, scale_table
+from ..formats.form import E2M1_DOUBLED, Coded, Dense, Form, Parts, scale_table
+from ..formats.loading import load_into
 from ..formats.matrix import QuantizedMatrix
+from ..jit.vectors import I8, I16, I32, I64, Address, Value
 from .base import FLOAT_DTYPES
 
 STEP = 32  # Dense rows are padded to whole steps. Coded rows are whole already.
@@ -27,13 +31,7 @@ class PackedMatrix:
         self.padded_columns = -(-self.columns // STEP) * STEP
         self.scale, self.biased = matrix.scale, matrix.bias is not None
         self.kept_affine: dict[mx.Dtype, tuple[mx.array, mx.array]] = {}
-        self._fields: dict[str, slice] = {}
-        side_bytes = 0
-        if isinstance(self.form, Coded):
-            for name, (dtype, shared_by) in self.form.side_fields.items():
-                start, side_bytes = side_bytes, side_bytes + self.columns // shared_by * dtype.itemsize
-                self._fields[name] = slice(start, side_bytes)
-        dense = isinstance(self.form, Dense)
+        self._fields, side_bytes = _side_layout(self.form, self.columns)
         code_dtype = FLOAT_DTYPES[self.form.dtype] if isinstance(self.form, Dense) else mx.uint32
         self.flat_codes, self.codes = _zeros(self.rows, self.padded_columns * self.form.bits // 8, code_dtype)
         self.flat_side, self.side = _zeros(self.rows, side_bytes, mx.uint8)
@@ -42,17 +40,8 @@ class PackedMatrix:
         self.finish = mx.array(np.concatenate([[matrix.scale * factor], bias, np.zeros(LEAST_ELEMENTS)]), mx.float32)
         # An array that hasn't been evaluated can't be used from another thread.
         mx.eval(self.codes, self.side, self.flat_codes, self.flat_side)
-        codes = _writable(self.flat_codes, self.rows, self.codes.nbytes)
-        side = _writable(self.flat_side, self.rows, self.side.nbytes)
-
-        def store(first_row: int, parts: Parts) -> None:
-            rows = slice(first_row, first_row + len(parts.codes))
-            stream = parts.codes.view(np.uint8) if dense else _bit_stream(parts.codes, self.form.bits)
-            codes[rows, : stream.shape[1]] = stream
-            for name, place in self._fields.items():
-                side[rows, place] = getattr(parts, name).view(np.uint8)
-
-        matrix.unpack_slabs(store)
+        # Filling the arrays' own memory avoids holding the weights twice.
+        load_into(matrix, _Rows(self.form), _memory(self.flat_codes), _memory(self.flat_side))
 
     @property
     def bias(self) -> mx.array:
@@ -116,21 +105,38 @@ def _zeros(rows: int, row_bytes: int, dtype: mx.Dtype) -> tuple[mx.array, mx.arr
     return flat, flat[: rows * width].reshape(rows, width)
 
 
-def _writable(array: mx.array, rows: int, size: int) -> np.ndarray:
-    """The array's own memory. Filling it in place avoids holding the weights twice."""
-    return np.frombuffer(array, np.uint8, size).reshape(rows, size // rows)  # type: ignore[call-overload]
+def _memory(array: mx.array) -> np.ndarray:
+    return np.frombuffer(array, np.uint8)  # type: ignore[call-overload]
 
 
-def _bit_stream(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Close the gaps between codes, two neighbours at a time, until each word holds whole bytes."""
+def _side_layout(form: Form, columns: Any) -> tuple[dict[str, slice], Any]:
+    """Each field's bytes in a row of `side`, and the row's length. `columns` is an int, or a kernel's value."""
+    fields, end = {}, 0
+    for name, (dtype, shared_by) in form.side_fields.items() if isinstance(form, Coded) else ():
+        start, end = end, end + columns // shared_by * dtype.itemsize
+        fields[name] = slice(start, end)
+    return fields, end
+
+
+@dataclass(frozen=True)
+class _Rows:
+    form: Form
+
+    def store(self, parts: Parts, row: Value, column: Value, columns: Value, targets: Sequence[Address]) -> None:
+        codes, side = targets
+        padded = (columns + STEP - 1) // STEP * STEP
+        stream = parts.codes if isinstance(self.form, Dense) else _bit_stream(parts.codes, self.form.bits)
+        (codes + (row * padded + column) * self.form.bits // 8).store(stream)
+        fields, row_bytes = _side_layout(self.form, columns)
+        for name, place in fields.items():
+            values = getattr(parts, name)
+            (side + (row * row_bytes + place.start + column // parts.codes.lanes * values.lanes)).store(values)
+
+
+def _bit_stream(codes: Value, bits: int) -> Value:
+    """Close the gaps between codes: in pairs, then fours, then eights, which fill `bits` bytes."""
     words, width = codes, bits
-    while width % 8:
-        pairs = words.view(f"u{2 * words.itemsize}")
-        merged = pairs >> 8 * words.itemsize - width
-        merged &= (2**width - 1) << width
-        merged |= pairs & 2**width - 1
-        width *= 2
-        words = merged.astype(words.dtype) if width <= 8 * words.itemsize else merged
-    if width == 8 * words.itemsize:
-        return words.view(np.uint8)
-    return span(words.view(np.uint8).reshape(-1, words.itemsize), 0, width // 8).reshape(len(codes), -1)
+    for pair_type in (I16, I32, I64):
+        pairs, half = words.view(pair_type), pair_type.width // 2
+        words, width = pairs & 2**half - 1 | pairs >> half << width, 2 * width
+    return words.view(I8).pick([byte for byte in range(codes.lanes) if byte % 8 < bits])

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ..jit.vectors import Value
+
 ScaleEncoding = Literal["f16", "e8m0", "ue4m3"]
 E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
@@ -68,13 +70,13 @@ Form = Dense | Coded
 
 
 class Parts(NamedTuple):
-    """Weights in the common form. Each array has a row for each row of weights."""
+    """One block of a file in the common form, as vectors of bytes. There is one byte for each code."""
 
-    codes: np.ndarray  # uint8, one for each weight; for a dense form, the weights' bits
-    scales: np.ndarray | None = None
-    mins: np.ndarray | None = None
-    group_scales: np.ndarray | None = None
-    group_mins: np.ndarray | None = None
+    codes: Value
+    scales: Value | None = None
+    mins: Value | None = None
+    group_scales: Value | None = None
+    group_mins: Value | None = None
 
 
 def scale_table(encoding: ScaleEncoding) -> np.ndarray:

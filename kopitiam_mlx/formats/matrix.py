@@ -1,22 +1,12 @@
 """A weight matrix as its source stores it, read a few rows at a time."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from ..errors import InputError
-from ..threads import thread_count
-from .form import Parts
 from .types import FORMATS, Format
-
-# A slab is about 1/SLABS of its matrix, so that temporaries stay a small share of what is loaded. Below the least
-# size NumPy's overhead dominates, and above the greatest the temporaries leave the cache.
-SLABS = 64
-SLAB_WEIGHTS = (1 << 18, 1 << 20)
-MAX_LOADERS = 4  # More would only queue for the interpreter's lock, each holding a slab.
 
 
 class ByteSource(Protocol):
@@ -81,18 +71,6 @@ class QuantizedMatrix:
         """`count` matrices with equal shares of the rows."""
         share = self.shape[0] // count
         return [self.rows(index * share, (index + 1) * share) for index in range(count)]
-
-    def unpack_slabs(self, consume: Callable[[int, Parts], None], row_multiple: int = 1) -> None:
-        """Call `consume(first_row, parts)` for each slab of rows, from several threads."""
-        rows, columns = self.shape
-        weights = min(max(rows * columns // SLABS, SLAB_WEIGHTS[0]), SLAB_WEIGHTS[1])
-        step = max(weights // columns // row_multiple, 1) * row_multiple
-
-        def unpack(start: int) -> None:
-            consume(start, self.format.unpack(self.rows(start, start + step).raw()))
-
-        with ThreadPoolExecutor(min(thread_count(), MAX_LOADERS)) as pool:
-            list(pool.map(unpack, range(0, rows, step)))
 
 
 @dataclass(frozen=True)

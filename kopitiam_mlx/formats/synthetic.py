@@ -1,10 +1,14 @@
 """Random weights of any type. Any bytes are a valid block once its scales are sane, so no quantizer is needed."""
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from ..jit.vectors import Address, Value
 from .form import Coded, Dense, Parts, scale_table
+from .loading import load_into
 from .matrix import QuantizedMatrix
 from .types import FORMATS, Format
 
@@ -35,36 +39,50 @@ def _block_pool(type_name: str, halvings: int) -> np.ndarray:
     return blocks.view(f"V{stored.block_bytes}").ravel()
 
 
+@dataclass(frozen=True)
+class _Field:
+    """A layout that keeps one field of the common form, for a matrix with one block in each row."""
+
+    name: str
+
+    def store(self, parts: Parts, row: Value, column: Value, columns: Value, targets: Sequence[Address]) -> None:
+        values = getattr(parts, self.name)
+        (targets[0] + row * values.lanes).store(values)
+
+    def read(self, stored: Format, blocks: np.ndarray) -> np.ndarray:
+        assert isinstance(stored.form, Coded)
+        if self.name not in stored.form.side_fields:
+            return np.ones((len(blocks), 1))
+        dtype, shared_by = stored.form.side_fields[self.name]
+        values = np.empty((len(blocks), stored.block_weights // shared_by), dtype)
+        load_into(QuantizedMatrix.from_bytes(self.name, stored.name, blocks), self, values)
+        return values
+
+    def write(self, stored: Format, blocks: np.ndarray, wanted: np.ndarray) -> None:
+        """Flipping one bit of a block at a time shows where the type keeps this field."""
+        flips = np.packbits(np.eye(8 * stored.block_bytes + 1, 8 * stored.block_bytes, dtype=np.uint8), axis=1)
+        probed = np.unpackbits(self.read(stored, flips).view(np.uint8), axis=1)
+        origin = probed[-1]  # what a block of zeros gives
+        block_bit, field_bit = np.nonzero(probed != origin)
+        bits = np.unpackbits(blocks, axis=1)
+        bits[:, block_bit] = (np.unpackbits(wanted.view(np.uint8), axis=1) ^ origin)[:, field_bit]
+        blocks[:] = np.packbits(bits, axis=1)
+
+
 def _set_scales(stored: Format, blocks: np.ndarray, spread: np.ndarray, rng: np.random.Generator) -> None:
     form = stored.form
     assert isinstance(form, Coded)
-    parts = stored.unpack(blocks)
-    group_scales, group_mins = (1.0 if part is None else part.view(np.int8) for part in parts[3:])
+    group_scales, group_mins = (_Field(name).read(stored, blocks) for name in ("group_scales", "group_mins"))
     values = np.array(form.values)
     unit = form.factor * (values.std() if form.has_min else np.sqrt(np.mean(values**2)))
     scales = spread / (unit * np.sqrt(np.mean(np.square(group_scales, dtype=float))))
     if form.encoding != "f16":
-        wanted = scales * rng.uniform(0.7, 1.4, np.shape(parts.scales))
+        wanted = scales * rng.uniform(0.7, 1.4, (len(blocks), stored.block_weights // form.block))
         nearest = np.abs(scale_table(form.encoding)[1:127] - wanted[..., None]).argmin(axis=-1) + 1
-        _write_field(stored, blocks, "scales", nearest.astype(np.uint8))
+        _Field("scales").write(stored, blocks, nearest.astype(np.uint8))
         return
     scales *= rng.choice([-1, 1], scales.shape)
-    _write_field(stored, blocks, "scales", scales.astype(np.float16))
+    _Field("scales").write(stored, blocks, scales.astype(np.float16))
     if form.has_min:
         mins = scales * values.mean() * np.mean(group_scales) / np.mean(group_mins)
-        _write_field(stored, blocks, "mins", mins.astype(np.float16))
-
-
-def _write_field(stored: Format, blocks: np.ndarray, field: str, wanted: np.ndarray) -> None:
-    """Give each block the wanted scale or minimum. Flipping one bit at a time shows where the type keeps it."""
-
-    def field_bits(parts: Parts) -> np.ndarray:
-        return np.unpackbits(np.ascontiguousarray(getattr(parts, field)).view(np.uint8), axis=1)
-
-    flips = np.packbits(np.eye(8 * stored.block_bytes + 1, 8 * stored.block_bytes, dtype=np.uint8), axis=1)
-    probed = field_bits(stored.unpack(flips))
-    origin = probed[-1]  # what a block of zeros gives
-    block_bit, field_bit = np.nonzero(probed != origin)
-    bits = np.unpackbits(blocks, axis=1)
-    bits[:, block_bit] = (np.unpackbits(wanted.view(np.uint8), axis=1) ^ origin)[:, field_bit]
-    blocks[:] = np.packbits(bits, axis=1)
+        _Field("mins").write(stored, blocks, mins.astype(np.float16))

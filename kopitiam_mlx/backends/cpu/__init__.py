@@ -12,7 +12,8 @@ from . import instruction_sets
 from .bridge import as_matrix, to_numpy, without_gradient
 from .linear import MAX_TOKENS, PanelMatrix, block_steps, product_steps, tiling
 from .panels import STEP
-from .programs import Program, Step, lock, scratch
+from .programs import Program, Step, lock
+from .memory import scratch
 
 MakeSteps = Callable[[np.ndarray, int, np.ndarray], list[Step]]
 

@@ -2,7 +2,7 @@
 
 from ...formats.form import Coded, Dense
 from .panels import STEP, Layout
-from .vectors import F32, I8, I16, I32, Address, Value
+from ...jit.vectors import F32, I8, I16, I32, Address, Value
 
 
 def dense_column(layout: Layout, record: Address, column: Value | int) -> Value:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...activations import Activation
 from ...formats.form import Dense
 from .panels import STEP, Layout
-from .vectors import F32, I8, I32, Address, Code, Value, exp, rounded
+from ...jit.vectors import F32, I8, I32, Address, Code, Value, exp, rounded
 
 SCALE_AT, SUMS_AT = STEP, STEP + 4
 _LEAST_PEAK = 0x04000000  # 2**-119 as bits: the smallest peak whose reciprocal, times 127, is finite
@@ -13,7 +13,7 @@ _LEAST_PEAK = 0x04000000  # 2**-119 as bits: the smallest peak whose reciprocal,
 
 @dataclass(frozen=True)
 class Encoding:
-    """How one step of one token is stored.
+    """How one step of one token is stored. A product's input is `[tiles, steps, tokens in a tile]` of these.
 
     For dense weights, as 32 floats. Otherwise as 32 int8 values, their float32 scale, and a word for each group: the
     group's sum in float32 if the weights have a minimum, or else the int32 that cancels the weights' offset.
@@ -48,12 +48,13 @@ class Encoding:
 
 
 def encode_rows(
-    code: Code, encoding: Encoding, token: Value, thread: Value, *, x: Address, out: Address, steps: Value
+    code: Code, encoding: Encoding, token: Value, thread: Value, *, x: Address, out: Address, steps: Value, tile: Value
 ) -> None:
     """One task for each token. x: float32 `[tokens, steps * 32]`."""
+    first = token // tile * tile * steps + token % tile
     with code.range(steps) as step:
-        index = token * steps + step
-        encoding.store(out + index * encoding.step_bytes, (x + index * (4 * STEP)).load(F32, STEP))
+        values = (x + (token * steps + step) * (4 * STEP)).load(F32, STEP)
+        encoding.store(out + (first + step * tile) * encoding.step_bytes, values)
 
 
 def encode_gated(
@@ -68,12 +69,13 @@ def encode_gated(
     out: Address,
     steps: Value,
     tokens: Value,
+    tile: Value,
 ) -> None:
     """One task for each step of the output. gate, up: this thread's float32 `[tokens, 32]`."""
     encoding, (linear, cubic) = spec
-    with code.range(tokens) as token:
-        at = thread * thread_stride + token * (4 * STEP)
+    with code.range(tokens, step=tile) as first, code.range(tile) as token:
+        at = thread * thread_stride + (first + token) * (4 * STEP)
         g = (gate + at).load(F32, STEP)
         slope = (g * g).fma(-cubic, -linear) if cubic else -linear
         hidden = g / (exp(g * slope) + 1.0) * (up + at).load(F32, STEP)
-        encoding.store(out + (token * steps + step) * encoding.step_bytes, hidden)
+        encoding.store(out + (first * steps + step * tile + token) * encoding.step_bytes, hidden)

@@ -3,14 +3,14 @@
 A *quad* is a vector with one int32 lane for each row of a panel, holding four consecutive weights as bytes.
 """
 
-import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import UnsupportedError
 from ...formats.form import Coded
-from .vectors import F16, F32, I8, I16, I32, VOID, Address, Code, Value, joined, vector_type
+from ...jit.compiler import cpu_features
+from ...jit.vectors import F16, F32, I8, I16, I32, VOID, Address, Code, Value, concatenated, vector_type
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,10 @@ class InstructionSet:
         finite = (magnitude.view(F32) * 2.0**112).view(I32)
         return ((magnitude < 0x0F800000).where(finite, magnitude | 0x7F800000) | wide & -(2**31)).view(F32)
 
+    def pinned(self, value: Value) -> Value:
+        """See `Code.pinned`."""
+        return value
+
     def pause(self, code: Code) -> None:
         """Tell the core that this is a spin loop."""
 
@@ -77,7 +81,7 @@ class InstructionSet:
         """Apply an intrinsic to operands that are two registers wide."""
         halves = zip(*(operand.split(2) for operand in operands), strict=True)
         kind = vector_type(result, self.lanes * 32 // result.width)  # type: ignore[attr-defined]
-        return joined([operands[0].code.call(intrinsic, kind, *(part.raw for part in half)) for half in halves])
+        return concatenated([operands[0].code.call(intrinsic, kind, *(part.raw for part in half)) for half in halves])
 
 
 def _halves(words: Value, bits: int) -> tuple[Value, Value]:
@@ -87,6 +91,10 @@ def _halves(words: Value, bits: int) -> tuple[Value, Value]:
 @dataclass(frozen=True)
 class _Native(InstructionSet):
     shuffle: str = ""
+    register_class: str = ""
+
+    def pinned(self, value: Value) -> Value:
+        return concatenated([value.code.pinned(half, self.register_class) for half in value.split(2)])
 
     def lookup(self, table: Sequence[int], quad: Value) -> Value:
         sixteen = [*table, *[0] * (16 - len(table))]
@@ -138,16 +146,12 @@ class _Avx2(_X86):
                     unsigned = (weights < 0).where(0 - weights, weights)
                 pairs = self.native("llvm.x86.avx2.pmadd.ub.sw", I16, unsigned, x)
                 if token in pending:
-                    pairs = self._pinned(pairs + pending.pop(token))
+                    pairs = self.pinned(pairs + pending.pop(token))
                 if run and (index + 1) % run and index + 1 < len(quads):
                     pending[token] = pairs
                 else:
-                    sums[token] = self._pinned(sums[token] + self.native("llvm.x86.avx2.pmadd.wd", I32, pairs, ones))
+                    sums[token] = self.pinned(sums[token] + self.native("llvm.x86.avx2.pmadd.wd", I32, pairs, ones))
         return sums
-
-    @staticmethod
-    def _pinned(value: Value) -> Value:
-        return joined([value.code.pinned(half, "x") for half in value.split(2)])
 
 
 @dataclass(frozen=True)
@@ -168,24 +172,12 @@ _AVX512_FEATURES = (*_AVX2_FEATURES, "avx512f", "avx512bw", "avx512vl", "avx512v
 INSTRUCTION_SETS = {  # fastest first
     entry.name: entry
     for entry in (
-        _Avx512Vnni("avx512-vnni", _AVX512_FEATURES, 16, 32, 6, "llvm.x86.avx512.pshuf.b.512"),
-        _Avx2("avx2", _AVX2_FEATURES, 8, 16, 4, "llvm.x86.avx2.pshuf.b"),
-        _ArmDot("arm-dot", ("neon", "dotprod"), 4, 32, 6, "llvm.aarch64.neon.tbl1.v16i8"),
+        _Avx512Vnni("avx512-vnni", _AVX512_FEATURES, 16, 32, 6, "llvm.x86.avx512.pshuf.b.512", "v"),
+        _Avx2("avx2", _AVX2_FEATURES, 8, 16, 4, "llvm.x86.avx2.pshuf.b", "x"),
+        _ArmDot("arm-dot", ("neon", "dotprod"), 4, 32, 6, "llvm.aarch64.neon.tbl1.v16i8", "w"),
         InstructionSet(),
     )
 }
-
-
-@functools.cache
-def cpu_features() -> frozenset[str]:
-    """The features that Numba compiles for."""
-    from numba.core import codegen, config
-
-    listed = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
-    if (config.CPU_NAME or codegen.ll.get_host_cpu_name()).startswith("apple-"):
-        features |= {"neon", "dotprod"}  # Every Apple silicon chip has these, and LLVM may list none there.
-    return frozenset(features)
 
 
 def available() -> list[InstructionSet]:

@@ -12,7 +12,8 @@ from ...threads import MAX_THREADS
 from . import inputs, products
 from .instruction_sets import InstructionSet
 from .panels import STEP, Layout, pack, whole_steps
-from .programs import Call, Step, aligned_zeros, scratch
+from .memory import aligned_zeros, scratch
+from .programs import Call, Step
 
 MAX_TOKENS = 240  # At a time. Bounds scratch memory, and every tile size up to 6, and 8, 10 and 12, divides it.
 PASS_COST = 1.0  # Decoding the weights for one more tile takes about as long as multiplying them by one token.
@@ -60,19 +61,19 @@ def tiling(tokens: int, matrices: Sequence[PanelMatrix]) -> tuple[int, int]:
     return tile, -(-tokens // tile) * tile
 
 
-def _encoded(x: np.ndarray, matrices: Sequence[PanelMatrix]) -> tuple[Step, list[np.ndarray]]:
+def _encoded(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix]) -> tuple[Step, list[np.ndarray]]:
     """The step that encodes x once for each encoding that the matrices need, and each matrix's input."""
     steps, buffers = matrices[0].steps, {}
     for encoding in (matrix.encoding for matrix in matrices):
         if encoding not in buffers:
             buffers[encoding] = scratch(f"input {len(buffers)}", (len(x), steps * encoding.step_bytes), np.uint8)
-    calls = [Call(inputs.encode_rows, encoding, {"x": x, "out": out, "steps": steps}) for encoding, out in buffers.items()]
+    calls = [Call(inputs.encode_rows, encoding, {"x": x, "out": out, "steps": steps, "tile": tile}) for encoding, out in buffers.items()]
     return Step(len(x), calls), [buffers[matrix.encoding] for matrix in matrices]
 
 
 def product_steps(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], outs: Sequence[np.ndarray]) -> list[Step]:
     """x: float32 `[padded tokens, padded columns]`, times each matrix."""
-    encode, encoded = _encoded(x, matrices)
+    encode, encoded = _encoded(x, tile, matrices)
     operands = zip(matrices, encoded, outs, strict=True)
     return [encode, *(Step(matrix.tasks, [matrix.product(source, tile, out)]) for matrix, source, out in operands)]
 
@@ -80,11 +81,11 @@ def product_steps(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], out
 def block_steps(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], activation: str, out: np.ndarray) -> list[Step]:
     """The whole block. Each 32 rows of gate and up become a step of down's input while they are still in cache."""
     gate, up, down = matrices
-    encode, (gate_input, up_input) = _encoded(x, (gate, up))
+    encode, (gate_input, up_input) = _encoded(x, tile, (gate, up))
     halves = scratch("gate and up", (MAX_THREADS, 2, -(-len(x) // 32) * 32, STEP))[:, :, : len(x)]
     gated, upped = halves[:, 0], halves[:, 1]
     hidden = scratch("hidden", (len(x), down.steps * down.encoding.step_bytes), np.uint8)
-    sizes = {"thread_stride": halves.strides[0], "steps": down.steps, "tokens": len(x)}
+    sizes = {"thread_stride": halves.strides[0], "steps": down.steps, "tokens": len(x), "tile": tile}
     fused = [
         gate.product(gate_input, tile, gated),
         up.product(up_input, tile, upped),

@@ -5,15 +5,17 @@ and minimums, then each step's codes, split into planes of 1, 2, 4 or 8 bits.
 """
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ...formats.bits import each_byte, in_words
 from ...formats.form import Coded, Dense, Form, Parts
+from ...formats.loading import load_into
 from ...formats.matrix import QuantizedMatrix
+from ...jit.vectors import I8, I32, Address, Value, concatenated
 from .instruction_sets import InstructionSet
-from .programs import aligned_zeros
+from .memory import weight_memory
 
 STEP = 32  # columns in a step, and rows in a task
 
@@ -50,44 +52,41 @@ class Layout:
         assert self.record.fields
         return self.record.fields[field][1]
 
+    def store(self, parts: Parts, row: Value, column: Value, columns: Value, targets: Sequence[Address]) -> None:
+        rows, width = self.isa.panel_rows, self.steps * STEP
+        first = targets[0] + (row // rows * ((columns + width - 1) // width) + column // width) * self.record.itemsize
+
+        def scatter(start: Address, items: Value, size: int) -> None:
+            """Store each item of `size` bytes in this row's lane of successive vectors."""
+            for index, item in enumerate(items.split(items.lanes // size)):
+                (start + (row % rows + index * rows) * size).store(item)
+
+        if isinstance(self.form, Dense):
+            size = parts.codes.lanes
+            scatter(first + column % STEP * rows * size, parts.codes, size)
+            return
+        records = parts.codes.lanes // width
+        for index in range(records):
+            record = first + index * self.record.itemsize
+            for name, (dtype, _) in self.form.side_fields.items():
+                scatter(record + self.offset(name), getattr(parts, name).split(records)[index], dtype.itemsize)
+            for step, codes in enumerate(parts.codes.split(records)[index].split(self.steps)):
+                words = concatenated([_plane(codes, low, bits) for low, bits in self.planes])
+                scatter(record + (self.offset("codes") + step * words.lanes * rows), words, 4)
+
+
+def _plane(codes: Value, low: int, width: int) -> Value:
+    """Some bits of each code, with neighbouring quads folded into one word: the first in each byte's lowest bits."""
+    words = (codes >> low & 2**width - 1).view(I32)
+    while width < 8:
+        words = words.pick(range(0, words.lanes, 2)) | words.pick(range(1, words.lanes, 2)) << width
+        width *= 2
+    return words.view(I8)
+
 
 def pack(matrix: QuantizedMatrix, layout: Layout) -> np.ndarray:
     """Records `[panels, records in a panel]`, padded with zeros to whole steps in both directions."""
-    rows, columns = (whole_steps(size) * STEP for size in matrix.shape)
-    panel_rows = layout.isa.panel_rows
-    records = aligned_zeros((rows // panel_rows, columns // STEP // layout.steps), layout.record)
-
-    def interleave(target: np.ndarray, values: np.ndarray) -> None:
-        """target: `[panels, ..., panel_rows]`; values: a row for each row of weights."""
-        missing = [(0, len(target) * panel_rows - len(values)), (0, target[0, ..., 0].size - values.shape[1])]
-        if missing != [(0, 0), (0, 0)]:
-            values = np.pad(values, missing)
-        target[:] = np.moveaxis(values.view(target.dtype).reshape(-1, panel_rows, *target.shape[1:-1]), 1, -1)
-
-    def store(first_row: int, parts: Parts) -> None:
-        slab = records[first_row // panel_rows : -(-(first_row + len(parts.codes)) // panel_rows)]
-        if isinstance(layout.form, Dense):
-            interleave(slab["codes"], parts.codes)
-            return
-        for name in layout.form.side_fields:
-            interleave(slab[name], getattr(parts, name))
-        for low, width in layout.planes:
-            plane = _plane(parts.codes, low, width, whole=width == layout.form.bits)
-            interleave(slab["codes"][:, :, :, low : low + width], plane)
-
-    matrix.unpack_slabs(store, row_multiple=STEP)
+    tasks, steps = map(whole_steps, matrix.shape)
+    records = weight_memory((tasks * STEP // layout.isa.panel_rows, steps // layout.steps), layout.record)
+    load_into(matrix, layout, records)
     return records
-
-
-def _plane(codes: np.ndarray, low: int, width: int, whole: bool) -> np.ndarray:
-    """Some bits of each code, with neighbouring quads folded into one word: the first in each byte's lowest bits."""
-    words = in_words(codes)
-    if not whole:
-        words = words >> low
-        words &= each_byte(2**width - 1, words)
-    while width < 8:
-        pairs = words.view(np.uint64)
-        folded = pairs >> 32 - width
-        folded |= pairs
-        words, width = folded.astype(np.uint32), 2 * width
-    return words.view(np.uint32).reshape(len(codes), -1)

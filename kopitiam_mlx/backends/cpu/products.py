@@ -1,15 +1,15 @@
 """`x @ W.T` for a tile of tokens and 32 rows of W at a time, and the lookup of single rows."""
 
 from ...formats.form import Coded, Dense
-from .compiler import Float
+from ...jit.compiler import Float
 from .decoding import CodedRecord, dense_column
 from .inputs import SCALE_AT, SUMS_AT, Encoding
+from .memory import CACHE_LINE
 from .panels import STEP, Layout
-from .vectors import F32, I8, I32, Address, Code, Value, Variable
+from ...jit.vectors import F32, I8, I32, Address, Code, Value, Variable
 
-CACHE_LINE = 64
-STREAM_AHEAD = 2048  # Bytes. Enough to cover memory's latency at one core's share of its bandwidth.
-DENSE_UNROLL = 4
+STREAM_AHEAD = 6144  # Bytes. Enough to cover memory's latency at one core's share of its bandwidth.
+DENSE_UNROLL = 2
 
 
 def product(
@@ -29,10 +29,10 @@ def product(
     thread_stride: Value,
     token_stride: Value,
 ) -> None:
-    """x: `[tiles * tile, steps]` in the layout's `Encoding`. Strides say where, in bytes, the float32 results go."""
+    """x is in the layout's `Encoding`. Strides say where, in bytes, the float32 results go."""
     layout, tile = spec
     rows, record_bytes = layout.isa.panel_rows, layout.record.itemsize
-    x_record_bytes = layout.steps * Encoding.of(layout).step_bytes
+    step_bytes = Encoding.of(layout).step_bytes
     add_record = _add_dense_record if isinstance(layout.form, Dense) else _add_coded_record
     with code.range(STEP, step=rows) as row:
         panel = weights + (task * STEP + row) // rows * records * record_bytes
@@ -40,7 +40,8 @@ def product(
         with code.range(tiles * tile, step=tile) as first_token:
             totals = [code.zeros(rows) for _ in range(tile)]
             with code.range(records) as record:
-                inputs = [x + ((first_token + token) * records + record) * x_record_bytes for token in range(tile)]
+                first = x + (first_token * records + record * tile) * (layout.steps * step_bytes)
+                inputs = [first + token * step_bytes for token in range(tile)]
                 add_record(code, layout, panel + record * record_bytes, inputs, totals, prefetcher)
             row_bias = (bias + (task * STEP + row) * 4).load(F32, rows)
             results = out + task * task_stride + thread * thread_stride + row * 4
@@ -81,7 +82,7 @@ def _add_coded_record(
     form, rows = record.form, record.rows
     with code.range(layout.steps) as step:
         prefetcher.advance(layout.record.itemsize // layout.steps)
-        xs = [x + step * encoding.step_bytes for x in inputs]
+        xs = [x + step * (len(inputs) * encoding.step_bytes) for x in inputs]
         for group in range(STEP // form.group):
             first = group * form.group
             sums = [x + (SUMS_AT + 4 * group) for x in xs]

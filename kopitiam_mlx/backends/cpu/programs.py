@@ -1,8 +1,6 @@
 """Programs: lists of kernel calls with their arguments bound, run on a pool of threads in one native call."""
 
 import atexit
-import math
-import mmap
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -11,12 +9,12 @@ import numpy as np
 
 from ...threads import thread_count
 from . import scheduler
-from .compiler import Float, Kernel, compiled, parameters
+from ...jit.compiler import Float, Kernel, compiled, parameters
 from .instruction_sets import available
+from .memory import aligned_zeros
 
 # Held while a program is built, filled, run and read: they all share the scratch memory and the cores.
 lock = threading.RLock()
-_scratch: dict[str, np.ndarray] = {}
 
 
 class Call(NamedTuple):
@@ -30,21 +28,6 @@ class Step(NamedTuple):
 
     tasks: int
     calls: Sequence[Call]
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return memory[start : start + size].view(dtype).reshape(shape)
-
-
-def scratch(name: str, shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
-    """Memory that all programs share under this name. Pages cost nothing until they are touched."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if name not in _scratch or _scratch[name].size < size:
-        _scratch[name] = np.frombuffer(mmap.mmap(-1, 1 << size.bit_length(), flags=mmap.MAP_PRIVATE), np.uint8)
-    return _scratch[name][:size].view(dtype).reshape(shape)
 
 
 class Program:

@@ -7,7 +7,7 @@ worker that was paused for any length of time can't claim a task of a step that 
 import time
 
 from .instruction_sets import InstructionSet
-from .vectors import I32, Address, Code, Value, Variable
+from ...jit.vectors import I32, Address, Code, Value, Variable
 
 # A program has one row of words for each call. A step's first row also says how many calls and tasks it has.
 ENTRY, CALLS, TASKS, ARGUMENTS, ROW_WORDS = 0, 1, 2, 3, 32

@@ -82,6 +82,9 @@ class Value:
     def lane(self, index: Operand) -> Value:
         return Value(self.code, self.code.builder.extract_element(self.raw, self.code.integer(index).raw))
 
+    def repeated(self, times: int) -> Value:
+        return self.pick([lane for lane in range(self.lanes) for _ in range(times)])
+
     def split(self, count: int) -> list[Value]:
         size = self.lanes // count
         return [self.pick(range(start, start + size)) for start in range(0, self.lanes, size)]
@@ -162,11 +165,21 @@ def exp(value: Value) -> Value:
     return series * ((twos + 127) << 23).view(F32)
 
 
-def joined(parts: Sequence[Value]) -> Value:
+def concatenated(parts: Sequence[Value]) -> Value:
     if len(parts) == 1:
         return parts[0]
-    first, second = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
-    return first.pick(range(2 * first.lanes), second)
+    first, second = concatenated(parts[: len(parts) // 2]), concatenated(parts[len(parts) // 2 :])
+    size = max(first.lanes, second.lanes)  # LLVM shuffles only vectors of one length.
+    lanes = [*range(first.lanes), *range(size, size + second.lanes)]
+    first, second = (part.pick([lane % part.lanes for lane in range(size)]) for part in (first, second))
+    return first.pick(lanes, second)
+
+
+def interleaved(parts: Sequence[Value], run: int = 1) -> Value:
+    """`run` lanes from each part in turn."""
+    size = parts[0].lanes
+    starts = (part * size + start for start in range(0, size, run) for part in range(len(parts)))
+    return concatenated(parts).pick([start + lane for start in starts for lane in range(run)])
 
 
 class Address:
@@ -248,6 +261,12 @@ class Code:
             slot.align = 64
         return Address(self, self.builder.bitcast(slot, I8.as_pointer()))
 
+    def table(self, data: bytes) -> Address:
+        module, kind = self.builder.module, ir.ArrayType(I8, len(data))
+        table = ir.GlobalVariable(module, kind, module.get_unique_name("table"))
+        table.initializer, table.global_constant, table.linkage = kind(bytearray(data)), True, "private"
+        return Address(self, self.builder.bitcast(table, I8.as_pointer()))
+
     def zeros(self, lanes: int, element: ir.Type = F32) -> Variable:
         return Variable(self, self.constant(0, element, lanes))
 
@@ -300,6 +319,6 @@ class Code:
         self.builder.call(self.builder.inttoptr(entry.raw, signature.as_pointer()), [word.raw for word in words])
 
     def pinned(self, value: Value, register_class: str) -> Value:
-        """The same value, opaque to the optimiser, which would otherwise reorder sums until they spill."""
+        """The same value, finished at this point. The optimiser would otherwise put work off until registers spill."""
         signature = ir.FunctionType(value.raw.type, [value.raw.type])
-        return Value(self, self.builder.asm(signature, "", f"={register_class},0", [value.raw], False))
+        return Value(self, self.builder.asm(signature, "", f"={register_class},0", [value.raw], True))

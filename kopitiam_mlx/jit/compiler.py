@@ -15,9 +15,9 @@ from typing import Annotated, Any
 
 import numba
 from llvmlite import ir
+from numba.core import codegen
 from numba.extending import intrinsic
 
-from .instruction_sets import cpu_features
 from .vectors import F32, I32, Address, Code, Value
 
 Kernel = Callable[..., None]
@@ -62,7 +62,7 @@ def compiled(kernel: Kernel, spec: Hashable) -> Any:
 
     # Numba names cache files after the function. A name for each variant, source and CPU means that processes
     # which share a cache can only ever write the same code to a file.
-    identity = repr((spec, _source_digest(), sorted(cpu_features()), numba.config.CPU_NAME, _host_cpu()))
+    identity = repr((spec, _source_digest(), sorted(cpu_features()), _cpu_name()))
     name = f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     entry = types.FunctionType(_entry.__code__, {"body": body, "__name__": __name__}, name)
     entry.__qualname__ = name
@@ -72,17 +72,27 @@ def compiled(kernel: Kernel, spec: Hashable) -> Any:
         return numba.cfunc(signature)(entry)
 
 
-def _host_cpu() -> str:
-    return numba.core.codegen.ll.get_host_cpu_name()
+def _cpu_name() -> str:
+    return numba.config.CPU_NAME or codegen.ll.get_host_cpu_name()
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The features that Numba compiles for."""
+    listed = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
+    if _cpu_name().startswith("apple-"):
+        features |= {"neon", "dotprod"}  # Every Apple silicon chip has these, and LLVM may list none there.
+    return frozenset(features)
 
 
 @functools.cache
 def _source_digest() -> str:
-    backend = Path(__file__).parent
-    sources = [*sorted(backend.glob("*.py")), backend.parents[1] / "formats" / "form.py"]
+    package = Path(__file__).parents[1]
+    sources = (path for folder in ("jit", "formats", "backends") for path in sorted((package / folder).rglob("*.py")))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 @functools.cache
 def _announce_compiling() -> None:
-    print("kopitiam-mlx: compiling CPU kernels; later runs will reuse them", file=sys.stderr)
+    print("kopitiam-mlx: compiling kernels; later runs will reuse them", file=sys.stderr)

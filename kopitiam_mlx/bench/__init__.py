@@ -1,0 +1,1 @@
+"""The benchmark harness. Measuring returns plain data, and rendering never measures."""
