@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from .activations import checked_activation
 from .backends import get_backend
-from .backends.base import apply, as_mlx
+from .backends.base import Backend, apply, as_mlx
 from .files.blocks import load_weights
 from .files.model import ModelPath
 from .formats.matrix import BlockWeights, QuantizedMatrix, check_block_shapes
@@ -19,7 +19,7 @@ class GatedMLP(nn.Module):
     `block(x)` takes float32, float16 or bfloat16 `[..., hidden]`, and returns the same shape and dtype.
     """
 
-    def __init__(self, weights: BlockWeights, backend: str = "auto") -> None:
+    def __init__(self, weights: BlockWeights, backend: str | Backend[Any] = "auto") -> None:
         super().__init__()
         runner = get_backend(backend)
         self.weights = weights

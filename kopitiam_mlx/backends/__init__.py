@@ -14,7 +14,9 @@ def default_backend() -> str:
     return "mlx" if mx.default_device() == mx.gpu else "cpu"
 
 
-def get_backend(name: str) -> Backend[Any]:
+def get_backend(name: str | Backend[Any]) -> Backend[Any]:
+    if isinstance(name, Backend):
+        return name
     name = default_backend() if name == "auto" else name
     if name == "cpu":
         from .cpu import CpuBackend

@@ -39,7 +39,7 @@ def lookup(matrix: PackedMatrix, ids: mx.array, dtype: mx.Dtype) -> mx.array:
         if form.codebook:
             values = mx.array(form.codebook, mx.float32)[values.astype(mx.uint8)]
         scales, offsets = matrix.group_factors(matrix.side[ids])
-        values = (values.reshape(len(ids), -1, form.group) * scales[..., None] + offsets[..., None]).flatten(1)
+        values = (values.reshape(*scales.shape, form.group) * scales[..., None] + offsets[..., None]).flatten(1)
     values = values[:, : matrix.columns]
     return (values if matrix.scale == 1 else values.astype(mx.float32) * matrix.scale).astype(dtype)
 
@@ -122,8 +122,7 @@ def over_rows(function: Callable[[mx.array], mx.array], x: mx.array) -> mx.array
 
 def gated_block(x: mx.array, projections: Sequence[Operation], activation: str) -> mx.array:
     gate, up, down = projections
-    gated = gate(x)
-    return down(activate(gated, up(after(x, gated)), activation))
+    return down(activate(gate(x), up(x), activation))
 
 
 class StockLinear(Linear):
@@ -139,7 +138,7 @@ class StockLinear(Linear):
         return product(self.packed, x)
 
     def lookup(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
-        return lookup(self.packed, ids.flatten(), dtype).reshape(*ids.shape, -1)
+        return lookup(self.packed, ids.flatten(), dtype).reshape(*ids.shape, self.packed.columns)
 
 
 class StockBackend(Backend[StockLinear]):
@@ -153,20 +152,24 @@ class StockBackend(Backend[StockLinear]):
         return functools.partial(over_rows, lambda x: gated_block(x, projections, activation))
 
     def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
-        matrices = [PackedMatrix(stack) for stack in stacks]
+        block = self.routed_block([PackedMatrix(stack) for stack in stacks], count, activation)
 
         def run(x: mx.array, experts: mx.array) -> mx.array:
             pairs = mx.repeat(x, experts.shape[1], axis=0)
-            chosen = experts.flatten().astype(mx.uint32)
-            return self.routed_block(matrices, pairs, chosen, count, activation).reshape(*experts.shape, -1)
+            return block(pairs, experts.flatten().astype(mx.uint32)).reshape(*experts.shape, -1)
 
         return run
 
     def routed_block(
-        self, matrices: Sequence[PackedMatrix], x: mx.array, experts: mx.array, count: int, activation: str
-    ) -> mx.array:
-        projections = [functools.partial(routed_product, m, experts=experts, count=count) for m in matrices]
-        return gated_block(x, projections, activation)
+        self, matrices: Sequence[PackedMatrix], count: int, activation: str
+    ) -> Callable[[mx.array, mx.array], mx.array]:
+        """A function of x `[pairs, hidden]` and each row's expert."""
+
+        def run(x: mx.array, experts: mx.array) -> mx.array:
+            projections = [functools.partial(routed_product, m, experts=experts, count=count) for m in matrices]
+            return gated_block(x, projections, activation)
+
+        return run
 
     def run_once(self, x: mx.array, weights: Sequence[Weight], activation: str) -> mx.array:
         if not any(isinstance(weight, mx.array) for weight in weights):

@@ -152,7 +152,9 @@ class Block:
         self._arenas: list[_Arena] = []
         self._stored = {
             matrix: (
-                self._store(matrix.raw(), matrix.format.type_id, matrix.shape, on.buffer_type(matrix) if repack else on.plain),
+                self._store(
+                    matrix.raw(), matrix.format.type_id, matrix.shape, on.buffer_type(matrix) if repack else on.plain
+                ),
                 None if matrix.bias is None else self._store(matrix.bias, _F32, (1, matrix.shape[0]), on.plain),
             )
             for matrix in weights.matrices
@@ -162,7 +164,9 @@ class Block:
         ggml, arena = library(), _Arena()
         self._arenas.append(arena)
         tensor = arena.tensor(type_id, shape)
-        buffer = arena.own(ggml.backend_alloc_ctx_tensors_from_buft(arena.context, buffer_type), ggml.backend_buffer_free)
+        buffer = arena.own(
+            ggml.backend_alloc_ctx_tensors_from_buft(arena.context, buffer_type), ggml.backend_buffer_free
+        )
         ggml.backend_buffer_set_usage(buffer, _WEIGHTS_USAGE)
         ggml.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
         return tensor

@@ -51,12 +51,15 @@ def load_into(matrix: QuantizedMatrix, sink: Sink, main: np.ndarray, side: np.nd
     step = max(SLAB_BYTES // matrix.row_bytes, 1)
     loaders = min(thread_count(), MAX_LOADERS, max(rows // step // 4, 1))
 
+    def load_slab(start: int, stop: int) -> None:
+        raw = matrix.rows(start, stop).raw()
+        arguments = np.array([raw.ctypes.data, columns, *targets], np.int64)
+        unpack(arguments.ctypes.data, start, len(raw))
+
     def load_share(loader: int) -> None:
         stop = rows * (loader + 1) // loaders
         for start in range(rows * loader // loaders, stop, step):
-            raw = matrix.rows(start, min(start + step, stop)).raw()
-            arguments = np.array([raw.ctypes.data, columns, *targets], np.int64)
-            unpack(arguments.ctypes.data, start, len(raw))
+            load_slab(start, min(start + step, stop))
 
     with ThreadPoolExecutor(loaders) as pool:
         others = pool.map(load_share, range(1, loaders))

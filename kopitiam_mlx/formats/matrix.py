@@ -65,7 +65,9 @@ class QuantizedMatrix:
     def rows(self, start: int, stop: int) -> "QuantizedMatrix":
         stop = min(stop, self.shape[0])
         bias = None if self.bias is None else self.bias[start:stop]
-        return replace(self, shape=(stop - start, self.shape[1]), offset=self.offset + start * self.row_bytes, bias=bias)
+        return replace(
+            self, shape=(stop - start, self.shape[1]), offset=self.offset + start * self.row_bytes, bias=bias
+        )
 
     def split(self, count: int) -> list["QuantizedMatrix"]:
         """`count` matrices with equal shares of the rows."""

@@ -185,7 +185,9 @@ _IQ3_XXS_VALUES = signed((4, 12, 20, 28, 36, 44, 52, 62), 4)
 def iq3_xxs(block: Address) -> Parts:
     """scale:2 indices:64 words:32 (a group's scale over four 7-bit sign fields)"""
     words = span(block, 66, 32).view(I32)
-    return _lattice(block, points("IQ3_XXS", span(block, 2, 64)) | parity_signs(word_fields(words, 7)) << 3, words >> 28)
+    return _lattice(
+        block, points("IQ3_XXS", span(block, 2, 64)) | parity_signs(word_fields(words, 7)) << 3, words >> 28
+    )
 
 
 def _iq2_form(group: int) -> Coded:

@@ -77,7 +77,9 @@ class Value:
     def pick(self, lanes: Sequence[int], second: Value | None = None) -> Value:
         """The given lanes of this vector followed by `second`."""
         mask = vector_type(I32, len(lanes))(list(lanes))
-        return Value(self.code, self.code.builder.shuffle_vector(self.raw, (self if second is None else second).raw, mask))
+        return Value(
+            self.code, self.code.builder.shuffle_vector(self.raw, (self if second is None else second).raw, mask)
+        )
 
     def lane(self, index: Operand) -> Value:
         return Value(self.code, self.code.builder.extract_element(self.raw, self.code.integer(index).raw))
@@ -191,6 +193,9 @@ class Address:
 
     def __add__(self, offset: Value | int) -> Address:
         return Address(self.code, self.code.builder.gep(self.raw, [self.code.integer(offset).raw]))
+
+    def as_word(self) -> Value:
+        return Value(self.code, self.code.builder.ptrtoint(self.raw, I64))
 
     def _typed(self, kind: ir.Type) -> ir.Value:
         return self.code.builder.bitcast(self.raw, kind.as_pointer())

@@ -23,7 +23,7 @@ class RowFunction:
 
     def __init__(self, matrices: Sequence[PanelMatrix], make_steps: MakeSteps) -> None:
         self.matrices = matrices
-        self._make_steps = make_steps
+        self.make_steps = make_steps
         self._programs: dict[int, tuple[Program, np.ndarray, np.ndarray, np.ndarray]] = {}
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -47,7 +47,7 @@ class RowFunction:
         first, last = self.matrices[0], self.matrices[-1]
         tile, padded = tiling(tokens, self.matrices)
         x, out = scratch("x", (padded, first.steps * STEP)), scratch("out", (padded, last.tasks * STEP))
-        program = Program(self._make_steps(x, tile, out))
+        program = Program(self.make_steps(x, tile, out))
         self._programs[tokens] = program, x[:tokens, : first.columns], x[:, first.columns :], out[:tokens, : last.rows]
         return self._programs[tokens]
 
@@ -59,10 +59,9 @@ def _call_without_gradient(x: mx.array, function: RowFunction) -> mx.array:
         return mx.array(function.run(rows).reshape(*x.shape[:-1], -1), x.dtype)
 
 
-def chunks(tokens: int) -> Iterator[slice]:
-    """Nearly equal runs of at most MAX_TOKENS, so that no short remainder reads all the weights again."""
-    count = -(-tokens // MAX_TOKENS)
-    size = -(-tokens // (count * 12)) * 12
+def chunks(tokens: int, most: int = MAX_TOKENS) -> Iterator[slice]:
+    """Nearly equal runs, in whole tiles, so that no short remainder reads all the weights again."""
+    size = min(-(-tokens // (-(-tokens // most) * 12)) * 12, most)
     return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))
 
 

@@ -8,11 +8,7 @@ from ...jit.vectors import F32, I8, I16, I32, Address, Value
 def dense_column(layout: Layout, record: Address, column: Value | int) -> Value:
     assert isinstance(layout.form, Dense)
     rows = layout.isa.panel_rows
-    at = record + column * (rows * layout.form.bits // 8)
-    if layout.form.dtype == "float32":
-        return at.load(F32, rows)
-    bits = at.load(I16, rows)
-    return layout.isa.widen_half(bits) if layout.form.dtype == "float16" else (bits.to(I32, False) << 16).view(F32)
+    return layout.isa.load_floats(record + column * (rows * layout.form.bits // 8), layout.form.dtype, rows)
 
 
 class CodedRecord:

@@ -39,9 +39,7 @@ class InstructionSet:
     def dots(self, sums: list[Value], quads: Sequence[Value], inputs: Sequence[Address], form: Coded) -> list[Value]:
         """For each token, its sum plus the products of the quads with the int8 values at its address."""
         for index, quad in enumerate(quads):
-            sums = [
-                self.dot(total, quad, self.four_inputs(x, index)) for total, x in zip(sums, inputs, strict=True)
-            ]
+            sums = [self.dot(total, quad, self.four_inputs(x, index)) for total, x in zip(sums, inputs, strict=True)]
         return sums
 
     def four_inputs(self, x: Address, index: int) -> Value:
@@ -69,6 +67,27 @@ class InstructionSet:
         magnitude = (wide & 0x7FFF) << 13
         finite = (magnitude.view(F32) * 2.0**112).view(I32)
         return ((magnitude < 0x0F800000).where(finite, magnitude | 0x7F800000) | wide & -(2**31)).view(F32)
+
+    def narrow_to_half(self, values: Value) -> Value:
+        """float32 to the nearest float16, as int16."""
+        bits = values.view(I32)
+        magnitude = bits & 0x7FFFFFFF
+        normal = (magnitude - 0x37FFF001 + (magnitude >> 13 & 1)) >> 13
+        subnormal = (magnitude.view(F32) + 0.5).view(I32) - 0x3F000000
+        finite = (magnitude < 0x38800000).where(subnormal, normal.at_most(0x7C00))
+        return ((magnitude <= 0x7F800000).where(finite, 0x7E00) | bits >> 16 & 0x8000).to(I16)
+
+    def load_floats(self, at: Address, dtype: str, lanes: int) -> Value:
+        if dtype == "float32":
+            return at.load(F32, lanes)
+        bits = at.load(I16, lanes)
+        return self.widen_half(bits) if dtype == "float16" else (bits.to(I32, signed=False) << 16).view(F32)
+
+    def store_floats(self, at: Address, dtype: str, values: Value) -> None:
+        if dtype == "bfloat16":
+            bits = values.view(I32)
+            values = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(I16)
+        at.store(self.narrow_to_half(values) if dtype == "float16" else values)
 
     def pinned(self, value: Value) -> Value:
         """See `Code.pinned`."""
@@ -103,6 +122,9 @@ class _Native(InstructionSet):
 
     def widen_half(self, bits: Value) -> Value:
         return bits.view(F16).to(F32)
+
+    def narrow_to_half(self, values: Value) -> Value:
+        return values.to(F16).view(I16)
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,10 @@ def _encoded(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix]) -> tuple
     for encoding in (matrix.encoding for matrix in matrices):
         if encoding not in buffers:
             buffers[encoding] = scratch(f"input {len(buffers)}", (len(x), steps * encoding.step_bytes), np.uint8)
-    calls = [Call(inputs.encode_rows, encoding, {"x": x, "out": out, "steps": steps, "tile": tile}) for encoding, out in buffers.items()]
+    calls = [
+        Call(inputs.encode_rows, encoding, {"x": x, "out": out, "steps": steps, "tile": tile})
+        for encoding, out in buffers.items()
+    ]
     return Step(len(x), calls), [buffers[matrix.encoding] for matrix in matrices]
 
 
@@ -78,7 +81,9 @@ def product_steps(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], out
     return [encode, *(Step(matrix.tasks, [matrix.product(source, tile, out)]) for matrix, source, out in operands)]
 
 
-def block_steps(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], activation: str, out: np.ndarray) -> list[Step]:
+def block_steps(
+    x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], activation: str, out: np.ndarray
+) -> list[Step]:
     """The whole block. Each 32 rows of gate and up become a step of down's input while they are still in cache."""
     gate, up, down = matrices
     encode, (gate_input, up_input) = _encoded(x, tile, (gate, up))
@@ -89,6 +94,10 @@ def block_steps(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], activ
     fused = [
         gate.product(gate_input, tile, gated),
         up.product(up_input, tile, upped),
-        Call(inputs.encode_gated, (down.encoding, ACTIVATIONS[activation]), {"gate": gated, "up": upped, "out": hidden} | sizes),
+        Call(
+            inputs.encode_gated,
+            (down.encoding, ACTIVATIONS[activation]),
+            {"gate": gated, "up": upped, "out": hidden} | sizes,
+        ),
     ]
     return [encode, Step(gate.tasks, fused), Step(down.tasks, [down.product(hidden, tile, out)])]

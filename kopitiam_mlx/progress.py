@@ -1,0 +1,23 @@
+"""Progress on standard error, shown only on a terminal."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from .text import printable
+
+# Takes what is being done, and the fraction of the whole that is complete.
+Reporter = Callable[[str, float], None]
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Reporter]:
+    console = Console(stderr=True)
+    columns = BarColumn(24), TaskProgressColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # It redraws only when told to: a thread that redrew on a timer would disturb the timings.
+    options = {"transient": True, "auto_refresh": False, "redirect_stdout": False, "disable": not console.is_terminal}
+    with Progress(*columns, console=console, **options) as progress:  # type: ignore[arg-type]
+        task = progress.add_task("", total=1)
+        yield lambda doing, done: progress.update(task, description=printable(doing), completed=done, refresh=True)

@@ -1,0 +1,232 @@
+// Runs one dispatch, with a fiber for each GPU thread.
+//
+//   kernel BACKWARDS GRID_X GRID_Y GRID_Z GROUP_X GROUP_Y GROUP_Z INPUT_COUNT FILE...
+//
+// Each file is a buffer, and those after the inputs are written back. A simdgroup runs as far ahead of the others as
+// barriers let it. Going forwards, every buffer ends at a guard page; going backwards, it starts at one.
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include "simulator.h"
+
+namespace sim {
+namespace {
+
+constexpr unsigned MAX_THREADS = 256;  // The most that every Apple GPU allows whatever the kernel's register use.
+constexpr unsigned MAX_BUFFERS = 31;
+constexpr unsigned MAX_VARIABLES = 16;
+constexpr size_t MAX_THREADGROUP_BYTES = 32 << 10;
+constexpr size_t STACK_BYTES = 256 << 10;
+constexpr size_t GUARD_BYTES = size_t(1) << 32;
+
+enum class State { running, at_simd_operation, at_barrier, finished };
+
+struct Fiber {
+  ucontext_t context;
+  State state;
+  int line;
+  Position position;
+};
+
+struct Region {
+  char* start;
+  size_t size;
+};
+
+bool backwards;
+Fiber fibers[MAX_THREADS];
+Fiber* current;
+ucontext_t scheduler;
+uintptr_t buffers[MAX_BUFFERS];
+Region variables[MAX_VARIABLES];
+size_t threadgroup_bytes;
+// Lanes that have moved on fill one of these while the others still read the other.
+Shared shared[2];
+unsigned filling;
+
+unsigned in_order(unsigned index, unsigned count) {
+  return backwards ? count - 1 - index : index;
+}
+
+Region guarded(size_t size) {
+  const size_t page = getpagesize(), pages = (size + page - 1) / page * page;
+  void* reserved = mmap(nullptr, pages + 2 * GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (reserved == MAP_FAILED) fail("the simulator is out of address space");
+  char* usable = static_cast<char*>(reserved) + GUARD_BYTES;
+  mprotect(usable, pages, PROT_READ | PROT_WRITE);
+  return {backwards ? usable : usable + pages - size, size};
+}
+
+Region load(const char* path) {
+  FILE* file = fopen(path, "rb");
+  fseek(file, 0, SEEK_END);
+  const Region region = guarded(ftell(file));
+  rewind(file);
+  if (fread(region.start, 1, region.size, file) != region.size) fail("a buffer can't be read");
+  fclose(file);
+  return region;
+}
+
+void save(const char* path, Region region) {
+  FILE* file = fopen(path, "wb");
+  fwrite(region.start, 1, region.size, file);
+  fclose(file);
+}
+
+void suspend(State state, int line) {
+  current->state = state;
+  current->line = line;
+  swapcontext(&current->context, &scheduler);
+}
+
+void fiber_main() {
+  run_thread(current->position, buffers);
+  suspend(State::finished, 0);
+}
+
+// Runs until each lane has finished or is at a barrier.
+void run_simdgroup(Fiber* lanes, unsigned count) {
+  for (;;) {
+    uint32_t active = 0;
+    int line = 0;
+    bool diverged = false, any_at_barrier = false;
+    for (unsigned i = 0; i < count; i++) {
+      current = lanes + in_order(i, count);
+      if (current->state <= State::at_simd_operation) swapcontext(&scheduler, &current->context);
+      any_at_barrier |= current->state == State::at_barrier;
+      if (current->state != State::at_simd_operation) continue;
+      diverged |= active && current->line != line;
+      line = current->line;
+      active |= 1u << lane();
+    }
+    if (!active) return;
+    if (diverged || any_at_barrier) fail("lanes diverge at a simdgroup operation", line);
+    shared[filling].active = active;
+    filling ^= 1;
+  }
+}
+
+void run_threadgroup(unsigned threads) {
+  for (Region variable : variables) {
+    if (variable.start) memset(variable.start, 0xFF, variable.size);
+  }
+  const unsigned simdgroups = (threads + SIMD_WIDTH - 1) / SIMD_WIDTH;
+  for (;;) {
+    for (unsigned i = 0; i < simdgroups; i++) {
+      const unsigned first = in_order(i, simdgroups) * SIMD_WIDTH;
+      run_simdgroup(fibers + first, threads - first < SIMD_WIDTH ? threads - first : SIMD_WIDTH);
+    }
+    for (unsigned i = 1; i < threads; i++) {
+      if (fibers[i].state != fibers[0].state || fibers[i].line != fibers[0].line) {
+        fail("a barrier is not reached by every thread", fibers[i].line ?: fibers[0].line);
+      }
+    }
+    if (fibers[0].state == State::finished) return;
+    for (unsigned i = 0; i < threads; i++) fibers[i].state = State::running;
+  }
+}
+
+// As Metal's dispatchThreads does, the grid counts threads and the last threadgroup on an axis may be smaller.
+void dispatch(const unsigned grid[3], const unsigned group[3]) {
+  static char stacks[MAX_THREADS][STACK_BYTES];
+  if (group[0] * group[1] * group[2] > MAX_THREADS) fail("more than 256 threads in a threadgroup");
+  unsigned counts[3], total = 1;
+  for (int axis = 0; axis < 3; axis++) total *= counts[axis] = (grid[axis] + group[axis] - 1) / group[axis];
+  for (unsigned number = 0; number < total; number++) {
+    Position position;
+    unsigned size[3], threads = 1;
+    for (unsigned axis = 0, rest = in_order(number, total); axis < 3; rest /= counts[axis++]) {
+      position.group[axis] = rest % counts[axis];
+      const unsigned left = grid[axis] - position.group[axis] * group[axis];
+      threads *= size[axis] = left < group[axis] ? left : group[axis];
+    }
+    for (position.index = 0; position.index < threads; position.index++) {
+      for (unsigned axis = 0, rest = position.index; axis < 3; rest /= size[axis++]) {
+        position.in_group[axis] = rest % size[axis];
+        position.in_grid[axis] = position.group[axis] * group[axis] + position.in_group[axis];
+      }
+      Fiber& fiber = fibers[position.index];
+      fiber.state = State::running;
+      fiber.position = position;
+      getcontext(&fiber.context);
+      fiber.context.uc_stack.ss_sp = stacks[position.index];
+      fiber.context.uc_stack.ss_size = STACK_BYTES;
+      makecontext(&fiber.context, fiber_main, 0);
+    }
+    run_threadgroup(threads);
+  }
+}
+
+}  // namespace
+
+void fail(const char* fault, int line) {
+  fprintf(stderr, line ? "%s (line %d)\n" : "%s\n", fault, line);
+  _exit(1);
+}
+
+unsigned lane() {
+  return current->position.index % SIMD_WIDTH;
+}
+
+const Shared& share(const void* value, size_t size, int line) {
+  Shared& round = shared[filling];
+  memcpy(round.values[lane()], value, size);
+  suspend(State::at_simd_operation, line);
+  return round;
+}
+
+void barrier(int line, bool orders_threadgroup_memory) {
+  if (threadgroup_bytes && !orders_threadgroup_memory) fail("a barrier doesn't order threadgroup memory", line);
+  suspend(State::at_barrier, line);
+}
+
+uintptr_t threadgroup_memory(unsigned variable, size_t size) {
+  if (variable >= MAX_VARIABLES) fail("too many threadgroup variables for the simulator");
+  if (!variables[variable].start) {
+    threadgroup_bytes += (size + 15) / 16 * 16;
+    if (threadgroup_bytes > MAX_THREADGROUP_BYTES) fail("more than 32 KiB of threadgroup memory");
+    variables[variable] = guarded(size);
+    memset(variables[variable].start, 0xFF, size);
+  }
+  return reinterpret_cast<uintptr_t>(variables[variable].start);
+}
+
+}  // namespace sim
+
+// Zig's runtime library lacks this one. It rounds to the nearest, with ties to even. The bits travel as
+// _Float16, which uses the same register, because returning a __bf16 would make clang call this again.
+extern "C" _Float16 __truncsfbf2(float value) {
+  const uint32_t bits = __builtin_bit_cast(uint32_t, value);
+  return __builtin_bit_cast(_Float16, uint16_t(value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16));
+}
+
+// What clang's sanitizer calls.
+#define ON_UNDEFINED(check, fault) \
+  extern "C" void __ubsan_handle_##check##_minimal_abort() { sim::fail(fault); }
+ON_UNDEFINED(type_mismatch, "a misaligned access")
+ON_UNDEFINED(out_of_bounds, "an array index is out of bounds")
+ON_UNDEFINED(shift_out_of_bounds, "a shift by the whole width or more")
+ON_UNDEFINED(divrem_overflow, "a division by zero")
+
+int main(int argc, char** argv) {
+  using namespace sim;
+  signal(SIGSEGV, [](int) { fail("an access is out of bounds"); });
+  backwards = atoi(argv[1]);
+  unsigned sizes[6];
+  for (int i = 0; i < 6; i++) sizes[i] = atoi(argv[2 + i]);
+  char** files = argv + 9;
+  const unsigned inputs = atoi(argv[8]), count = argc - 9;
+  if (count > MAX_BUFFERS) fail("more than 31 buffers");
+  Region regions[MAX_BUFFERS];
+  for (unsigned i = 0; i < count; i++) {
+    regions[i] = load(files[i]);
+    buffers[i] = reinterpret_cast<uintptr_t>(regions[i].start);
+  }
+  dispatch(sizes, sizes + 3);
+  for (unsigned i = inputs; i < count; i++) save(files[i], regions[i]);
+}
