@@ -61,7 +61,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_tensor_get": (None, _POINTER, _POINTER, c_size_t, c_size_t),
     "backend_graph_compute": (c_int, _POINTER, _POINTER),
 }
-_SILENT_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, _POINTER)(lambda *_: None)
+SILENT_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, _POINTER)(lambda *_: None)
 
 
 @functools.cache
@@ -79,7 +79,7 @@ def library() -> Any:
             setattr(shared, name, function)
     except (OSError, AttributeError) as error:
         raise UnsupportedError("the installed llama-cpp-python lacks the ggml library that is needed") from error
-    shared.log_set(ctypes.cast(_SILENT_LOG, _POINTER), None)
+    shared.log_set(ctypes.cast(SILENT_LOG, _POINTER), None)
     return shared
 
 

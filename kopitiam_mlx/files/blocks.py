@@ -43,11 +43,14 @@ class Blocks:
                     self._dense.add(layer)
 
     @property
+    def has_layers(self) -> bool:
+        return bool(self._dense or self._experts)
+
+    @property
     def layers(self) -> list[int]:
-        layers = sorted(self._dense | self._experts.keys())
-        if not layers:
+        if not self.has_layers:
             raise self.model.unsupported("the file has no feed-forward tensors (blk.N.ffn_down.weight)")
-        return layers
+        return sorted(self._dense | self._experts.keys())
 
     def experts(self, layer: int) -> list[int | None]:
         """Every value that `expert` can take in this layer."""

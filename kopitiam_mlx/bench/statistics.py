@@ -1,0 +1,54 @@
+"""Medians and their 95% confidence intervals. Nothing here assumes that times follow any distribution."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+LEAST_SAMPLES = 6  # With fewer, even the whole range covers the median less than 95% of the time.
+NOISY = 0.05  # An interval wider than this on either side is flagged.
+DRIFT = 0.10
+_RESAMPLES = 2000
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+    @property
+    def spread(self) -> float:
+        """The interval's longer side, as a share of the value."""
+        return max(self.high - self.value, self.value - self.low) / self.value
+
+
+def median(samples: Sequence[float]) -> Estimate:
+    """The interval is the closest pair of order statistics that each leave at most 2.5% outside."""
+    ordered, count = sorted(samples), len(samples)
+    skipped, ways, outside = 0, count, 1 + count
+    while 40 * outside <= 2**count:
+        skipped += 1
+        ways = ways * (count - skipped) // (skipped + 1)
+        outside += ways
+    return Estimate(float(np.median(ordered)), ordered[skipped], ordered[-1 - skipped])
+
+
+def ratio(numerator: Sequence[float], denominator: Sequence[float]) -> Estimate:
+    """The ratio of medians, with a percentile bootstrap that is seeded so that a report always reads the same."""
+    rng = np.random.default_rng(0)
+    above, below = (
+        np.median(rng.choice(samples, (_RESAMPLES, len(samples))), axis=1) for samples in (numerator, denominator)
+    )
+    low, high = np.quantile(above / below, [0.025, 0.975])
+    return Estimate(float(np.median(numerator) / np.median(denominator)), float(low), float(high))
+
+
+def drift(samples: Sequence[float]) -> float:
+    """How much slower the second half ran than the first, or zero if that is small or could be chance."""
+    half = len(samples) // 2
+    if half < LEAST_SAMPLES:
+        return 0.0
+    change = ratio(samples[half:], samples[:half])
+    certain = change.low > 1 or change.high < 1
+    return change.value - 1 if certain and abs(math.log(change.value)) > math.log1p(DRIFT) else 0.0

@@ -1,0 +1,54 @@
+"""Describe a model's feed-forward blocks, from its header alone."""
+
+import argparse
+
+from ..text import byte_size
+from . import options
+
+MOST_PROBLEMS_SHOWN = 10
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_activation(parser)
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..files.blocks import ranges
+    from ..files.model import open_model
+    from ..inspection import inspect_model
+    from ..output import plain, standard_console, table
+
+    options.check_json(arguments.json)
+    found = inspect_model(open_model(arguments.model), arguments.activation)
+    if options.emit_json(arguments.json, found):
+        return 0
+    console = standard_console()
+    console.print(plain(found["model"], "bold"), soft_wrap=True)
+    console.print(
+        plain(f"Architecture {found['architecture'] or 'not named'}, activation {found['activation'] or 'unknown'}"),
+        "",
+        sep="\n",
+    )
+    rows = [
+        [
+            ranges(group["layers"]),
+            f"{group['experts']} x " * bool(group["experts"]) + f"{group['hidden']} -> {group['ffn']}",
+            *group["types"].values(),
+            byte_size(group["file_bytes"]),
+            byte_size(group["memory_bytes"]),
+        ]
+        for group in found["groups"]
+    ]
+    if rows:
+        columns = ("layers", "shape", "gate", "up", "down", "on disk", "in memory")
+        console.print(table(columns, rows, right=columns[1:]), "", sep="\n")
+        console.print(
+            f"The blocks take {byte_size(found['file_bytes'])} on disk and {byte_size(found['memory_bytes'])} in memory."
+        )
+    for problem in found["unsupported"][:MOST_PROBLEMS_SHOWN]:
+        console.print(plain(f"Unsupported: {problem}", "yellow"))
+    if (more := len(found["unsupported"]) - MOST_PROBLEMS_SHOWN) > 0:
+        console.print(f"--json lists {more} more.")
+    return 0

@@ -1,0 +1,73 @@
+"""Options and exit statuses that commands share."""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..activations import ACTIVATIONS
+from ..storage import check_destination, save_text
+from ..threads import MAX_THREADS
+
+MISS, ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+MODEL_HELP = "a GGUF file, any shard of one, hf:owner/repo/file.gguf or hf:owner/repo:Q4_K_M"
+
+
+def between(low: float, high: float, kind: type = int) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            if low <= (value := kind(text)) <= high:
+                return value
+        except ValueError:
+            pass
+        what = "a whole number" if kind is int else "a number"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what} from {low:,} to {high:,}")
+
+    return parse
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+
+
+def add_activation(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--activation", choices=list(ACTIVATIONS), help="for an architecture that isn't known")
+
+
+def add_dtype(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--dtype", choices=("float32", "float16", "bfloat16"), help=f"of activations (default: {default})"
+    )
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads", type=between(1, MAX_THREADS), metavar="N", help="on the CPU (default: every core allowed)"
+    )
+
+
+def add_backend(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backend", choices=("auto", "metal", "cpu", "mlx"), default="auto")
+    add_threads(parser)
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--json", nargs="?", const="-", metavar="PATH", help="write JSON to a new file, or instead of the table"
+    )
+
+
+def check_json(destination: str | None) -> None:
+    if destination not in (None, "-"):
+        check_destination(Path(destination), replace=False, advice="")
+
+
+def emit_json(destination: str | None, data: Any) -> bool:
+    """Whether standard output was taken."""
+    text = json.dumps(data, indent=2, allow_nan=False)
+    if destination == "-":
+        print(text)
+    elif destination is not None:
+        save_text(Path(destination), text + "\n")
+    return destination == "-"

@@ -1,0 +1,68 @@
+"""Check every layer on this machine's backend against the float64 reference."""
+
+import argparse
+import dataclasses
+import itertools
+import math
+
+from ..text import counted
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_model(parser)
+    options.add_activation(parser)
+    options.add_backend(parser)
+    options.add_dtype(parser, "float32")
+    options.add_json(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from .. import accuracy
+    from ..backends import get_backend
+    from ..backends.base import FLOAT_DTYPES
+    from ..files.blocks import Blocks
+    from ..files.model import open_model
+    from ..output import plain, standard_console, table
+    from ..progress import progress_bar
+    from ..threads import set_threads
+    from ..verification import verify_blocks
+
+    options.check_json(arguments.json)
+    set_threads(arguments.threads)
+    blocks, backend = Blocks(open_model(arguments.model), arguments.activation), get_backend(arguments.backend)
+    summary = {
+        "model": arguments.model,
+        "backend": backend.name,
+        "activation": blocks.activation,
+        "dtype": arguments.dtype or "float32",
+    }
+    with progress_bar() as progress:
+        checks = verify_blocks(blocks, backend, FLOAT_DTYPES[summary["dtype"]], progress)
+    misses = [check for check in checks if check.problems]
+    notes = [accuracy.TF32_NOTE] if backend.name != "cpu" and accuracy.uses_tf32() else []
+    data = summary | {"ok": not misses, "notes": notes, "blocks": [dataclasses.asdict(check) for check in checks]}
+    if not options.emit_json(arguments.json, data):
+        rows = []
+        for layer, group in itertools.groupby(checks, lambda check: check.layer):
+            worst = max(
+                group, key=lambda check: (bool(check.problems), math.inf if check.error is None else check.error)
+            )
+            error, limit = ("" if value is None else f"{value:.1e}" for value in (worst.error, worst.limit))
+            rows.append([layer, "/".join(worst.types), error, limit, "MISS" if worst.problems else "ok"])
+        console = standard_console()
+        console.print(plain(arguments.model, "bold"), soft_wrap=True)
+        console.print(
+            table(
+                ("layer", "gate/up/down", "worst error", "limit", "result"),
+                rows,
+                right=("layer", "worst error", "limit"),
+            )
+        )
+        for check in misses:
+            where = f"Layer {check.layer}" + ("" if check.expert is None else f", expert {check.expert}")
+            console.print(plain(f"{where}: {'; '.join(check.problems)}", "red"))
+        total = counted(len(checks), "block")
+        verdict = f"{len(misses)} of {total} missed" if misses else f"Every one of {total} matches the reference"
+        console.print(*map(plain, notes), "", plain(f"{verdict} on the {backend.name} backend.", "bold"), sep="\n")
+    return options.MISS if misses else 0
