@@ -28,7 +28,7 @@ def get_backend(name: str | Backend[Any]) -> Backend[Any]:
         return StockBackend()
     if name == "metal":
         if not mx.metal.is_available():
-            raise UnsupportedError('the metal backend needs a Mac with Apple silicon; use backend "auto"')
+            raise UnsupportedError("the metal backend needs a Mac with Apple silicon")
         from .metal import MetalBackend
 
         return MetalBackend()

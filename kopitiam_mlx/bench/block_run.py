@@ -65,16 +65,13 @@ class _Runner:
 
     def __init__(self, contender: Contender, entrant: Entrant, rotate: bool) -> None:
         self.contender, self.entrant = contender, entrant
-        first, entrant.load_seconds = timed(contender.load)
-        if entrant.load_seconds < 2 or contender.ours:  # The first load may have compiled something.
-            del first
-            first, entrant.load_seconds = timed(contender.load)
-        del first
+        if contender.ours:
+            contender.load()  # The first load of a type may compile its loader.
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         tracemalloc.start()
         try:
-            first = contender.load()
+            first, entrant.load_seconds = timed(contender.load)
             traced = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()

@@ -14,8 +14,8 @@ STABLE = 0.05
 WARM_UP_SECONDS = 0.3
 MOST_SAMPLES = 200
 PRECISE_AFTER = 12  # samples; a shorter run may be quiet by luck
-QUIET_POLL_SECONDS = 0.002
-QUIET_POLLS = 150
+QUIET_POLL_SECONDS = 0.011  # Another thread's CPU time only moves at the scheduler's tick, up to 10 ms apart.
+QUIET_POLLS = 40
 
 
 @dataclass(frozen=True)

@@ -216,6 +216,9 @@ class Address:
     def acquire(self) -> Value:
         return Value(self.code, self.code.builder.load_atomic(self._typed(I64), "acquire", 8))
 
+    def release(self, value: Value) -> None:
+        self.code.builder.store_atomic(value.raw, self._typed(I64), "release", 8)
+
     def atomic_add(self, amount: Value) -> None:
         self.code.builder.atomic_rmw("add", self._typed(I64), amount.raw, "acq_rel")
 

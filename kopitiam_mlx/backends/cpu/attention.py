@@ -55,7 +55,7 @@ def attend(
     heads, lanes = spec
     size, pairs, past = heads.size, length * heads.group, state.word(PAST)
     tiles = (pairs + lanes - 1) // lanes
-    sequence_head, first = task // tiles, (tiles - 1 - task % tiles) * lanes  # The longest tiles go first.
+    sequence_head, first = task // tiles, (tiles - 1 - task % tiles) * lanes  # Longest first, to end level.
     sequence, count = sequence_head // heads.keys, (pairs - first).at_most(lanes)
 
     def place(lane: Value, token_stride: Value | int) -> Value:
