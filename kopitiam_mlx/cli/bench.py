@@ -88,6 +88,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check_combination(arguments: argparse.Namespace) -> None:
     if arguments.model is not None and (arguments.preset or arguments.shape or arguments.quant):
         raise InputError("--preset, --shape and --quant describe a synthetic file, so they can't go with MODEL")
+    if arguments.model is None and (arguments.layer or arguments.expert is not None):
+        raise InputError("choosing a --layer or an --expert needs a MODEL")
     picks_block = arguments.layer is not None or arguments.expert is not None or arguments.activation
     if arguments.whole_model and (picks_block or arguments.shape):
         raise InputError("--layer, --expert, --activation and --shape are for one block, not for --whole-model")

@@ -63,6 +63,6 @@ def run(arguments: argparse.Namespace) -> int:
             where = f"Layer {check.layer}" + ("" if check.expert is None else f", expert {check.expert}")
             console.print(plain(f"{where}: {'; '.join(check.problems)}", "red"))
         total = counted(len(checks), "block")
-        verdict = f"{len(misses)} of {total} missed" if misses else f"Every one of {total} matches the reference"
+        verdict = f"{len(misses)} of {total} missed" if misses else f"All {total} matched the reference"
         console.print(*map(plain, notes), "", plain(f"{verdict} on the {backend.name} backend.", "bold"), sep="\n")
     return options.MISS if misses else 0

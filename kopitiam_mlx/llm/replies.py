@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import jinja2
 import mlx_lm
 from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
@@ -34,7 +33,7 @@ class Replier:
             raise UnsupportedError("this file has no chat template; use `generate` to continue plain text")
         try:
             return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
-        except (jinja2.TemplateError, TypeError) as error:
+        except Exception as error:  # A template is a program from the file, and can raise anything.
             raise InputError(f"the file's chat template failed on this chat: {error}") from error
 
     def reply(self, prompt: list[int]) -> Iterator[Any]:

@@ -7,7 +7,9 @@ import ipaddress
 import json
 import math
 import socket
+import sys
 from collections.abc import Iterator, Sequence
+from http import HTTPStatus
 from http.server import ThreadingHTTPServer
 from typing import Any
 from urllib.parse import urlsplit
@@ -59,6 +61,10 @@ class _Generator(server.ResponseGenerator):
         return tokenized
 
 
+class _Refusal(Exception):
+    """A status and a message."""
+
+
 class _Handler(server.APIHandler):
     timeout = 120  # seconds of silence from a client
 
@@ -91,7 +97,9 @@ class _Handler(server.APIHandler):
     def do_POST(self) -> None:
         try:
             super().do_POST()
-        except (UnicodeError, RecursionError, OverflowError, TypeError, ValueError) as error:
+        except _Refusal as refusal:
+            self._reply_error(*refusal.args)
+        except (RecursionError, OverflowError, TypeError, ValueError) as error:
             self._reply_error(400, f"the body isn't a usable request: {error}")
 
     def validate_model_parameters(self) -> None:
@@ -133,9 +141,12 @@ class _Handler(server.APIHandler):
         return super().handle_text_completions()
 
     def _set_completion_headers(self, status_code: int = 200) -> None:
-        # mlx-lm answers 404 when a prompt is refused, taking it for a model that wasn't found.
-        refused_prompt = status_code == 404 and hasattr(self, "request_id")
-        super()._set_completion_headers(400 if refused_prompt else status_code)
+        """Takes over mlx-lm's error replies, whose shape OpenAI's clients can't read a message from."""
+        if self.command == "POST" and status_code >= 400:
+            cause = sys.exception()
+            # It also answers 404 when a prompt is refused, taking that for a model that wasn't found.
+            raise _Refusal(400 if cause else status_code, str(cause or HTTPStatus(status_code).phrase))
+        super()._set_completion_headers(status_code)
 
     def handle_models_request(self) -> None:
         model = {"id": self.provider.model_key, "object": "model", "created": self.created, "owned_by": "local"}
@@ -144,10 +155,10 @@ class _Handler(server.APIHandler):
         )
 
     def _reply_error(self, status: int, message: str) -> None:
-        self._reply(status, {"error": message})
+        self._reply(status, {"error": {"message": message, "type": "invalid_request_error"}})
 
     def _reply(self, status: int, body: dict[str, Any]) -> None:
-        self._set_completion_headers(status)
+        super()._set_completion_headers(status)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
 

@@ -52,7 +52,7 @@ def run(*command):
     return finished.stdout
 
 
-def _zig():
+def zig():
     return Path(importlib.util.find_spec("ziglang").origin).with_name("zig")
 
 
@@ -78,20 +78,19 @@ def _as_cpp(source, strict):
     return f"""
 #include "mlx/backend/metal/kernels/bf16.h"
 typedef half float16_t;
-namespace under_test {{
-{restrictions.prelude_stand_ins() if strict else ""}
+{"namespace under_test {" + restrictions.prelude_stand_ins() if strict else 'extern "C++" {'}
 #line 1 "kernel.metal"
 {body}
 void start(const sim::Position& at, const uintptr_t* buffers) {{ {entry[1]}({", ".join(values)}); }}
 }}
-void sim::run_thread(const Position& at, const uintptr_t* buffers) {{ under_test::start(at, buffers); }}
+void sim::run_thread(const Position& at, const uintptr_t* buffers) {{ {"under_test" * strict}::start(at, buffers); }}
 """
 
 
 @functools.cache
 def _own_digest():
     files = sorted([*HERE.glob("*.*"), *HERE.glob("include/*")])
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files) + run(_zig(), "version").encode()).hexdigest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files) + run(zig(), "version").encode()).hexdigest()
 
 
 def _built(name, identity, build):
@@ -109,7 +108,7 @@ def executable(source, target, strict):
     """`strict` is off only for MLX's own kernels, which use the prelude's names and newer language features."""
     triple = f"{target.machine}-linux-gnu"
     cpp = _as_cpp(source, strict)
-    cc = [_zig(), "cc", "-target", triple, "-fno-sanitize=undefined", "-s"]
+    cc = [zig(), "cc", "-target", triple, "-fno-sanitize=undefined", "-s"]
 
     def build_runtime(out):
         run(
@@ -119,7 +118,7 @@ def executable(source, target, strict):
     def build_kernel(out):
         text, compiled = out.with_suffix(".cpp"), out.with_suffix(".o")
         text.write_text(cpp)
-        clang = [_zig(), "clang", "-target", triple, *_FLAGS, "-isystem", _zig().parent / "lib/include", text]
+        clang = [zig(), "clang", "-target", triple, *_FLAGS, "-isystem", zig().parent / "lib/include", text]
         if strict:
             errors = [f"-Werror={warning}" for warning in restrictions.WARNINGS_AS_ERRORS]
             tree = run(

@@ -11,12 +11,12 @@ from ... import accuracy
 from ...formats.synthetic import random_matrix
 from .. import stock
 from ..base import dtype_name
-from ..packed import PackedMatrix
+from ..packed import STEP, PackedMatrix
 from . import kernels
 from .candidates import STOCK, Candidate, Job
 
 # No tile divides the rows, and the columns take every loop round more than once and end part of the way.
-SAMPLE_SHAPE = (21, 1280)
+SAMPLE_ROWS, SAMPLE_COLUMNS = 21, 1280  # and one more block
 SAMPLE_EXPERTS = 3
 FLOAT32_LIMIT = 1e-4  # Ten times rounding, so that a fast `exp` can't raise a false alarm. A real fault is near 1.
 
@@ -35,7 +35,7 @@ def passes(candidate: Candidate, job: Job, tokens: int, dtype: mx.Dtype) -> bool
 
     def error_and_limit() -> tuple[float, float]:
         experts = job.expert_count and SAMPLE_EXPERTS
-        matrices = tuple(_sample(matrix, seed) for seed, matrix in enumerate(job.matrices))
+        matrices = _samples(job.matrices)
         sample = replace(job, matrices=matrices, expert_count=experts)
         x, chosen = random_input(sample, min(tokens, kernels.MAX_TILE_TOKENS + 1), dtype)
         result = candidate.run(sample, x, chosen)
@@ -55,7 +55,7 @@ def variant_name(candidate: Candidate, job: Job, tokens: int, dtype: mx.Dtype) -
 
 def lookup_passes(matrix: PackedMatrix, dtype: mx.Dtype) -> bool:
     def error_and_limit() -> tuple[float, float]:
-        sample, ids = _sample(matrix, 0), mx.array([20, 0, 7])
+        (sample,), ids = _samples((matrix,)), mx.array([20, 0, 7])
         with mx.stream(mx.cpu):
             expected = stock.lookup(sample, ids, mx.float32)
         return accuracy.row_errors(kernels.lookup(sample, ids, dtype), expected).max(), _limit(dtype)
@@ -74,9 +74,15 @@ def _limit(dtype: mx.Dtype) -> float:
     return FLOAT32_LIMIT if dtype == mx.float32 else accuracy.float_limit(dtype)
 
 
-def _sample(like: PackedMatrix, seed: int) -> PackedMatrix:
-    bias = np.linspace(-1, 1, SAMPLE_SHAPE[0], dtype=np.float32) if like.biased else None
-    return PackedMatrix(replace(random_matrix(like.format.name, SAMPLE_SHAPE, seed), scale=0.75, bias=bias))
+def _samples(likes: tuple[PackedMatrix, ...]) -> tuple[PackedMatrix, ...]:
+    shape = SAMPLE_ROWS, SAMPLE_COLUMNS + max(STEP, *(like.format.block_weights for like in likes))
+    bias = np.linspace(-1, 1, SAMPLE_ROWS, dtype=np.float32)
+    return tuple(
+        PackedMatrix(
+            replace(random_matrix(like.format.name, shape, seed), scale=0.75, bias=bias if like.biased else None)
+        )
+        for seed, like in enumerate(likes)
+    )
 
 
 def _checked(variant: str, error_and_limit: Callable[[], tuple[float, float]]) -> bool:

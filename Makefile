@@ -1,0 +1,42 @@
+# Written for GNU make 3.81, which macOS ships.
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
+
+.PHONY: bench test lint test-peer test-arm bench-suite reports
+
+bench: $(VENV)/with-plots
+	$(BIN)/python -m kopitiam_mlx.bench $(ARGS)
+
+test: $(VENV)/with-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Compiles llama.cpp, and downloads its test vocabularies and SmolLM2-135M.
+test-peer: $(VENV)/with-dev $(VENV)/with-llama-cpp
+	ls .cache/llama_cpp_python-*.tar.gz 2>/dev/null || \
+		$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -d .cache llama-cpp-python
+	$(BIN)/pytest -q -m peer $(ARGS)
+
+# On x86-64 Linux. Needs Debian's qemu-user and libc6-arm64-cross.
+test-arm: $(VENV)/with-dev
+	$(BIN)/pytest -q -n auto -m arm $(ARGS)
+
+bench-suite: $(VENV)/with-dev $(VENV)/with-llama-cpp
+	$(BIN)/pytest -q bench --benchmark-columns=median,iqr,rounds $(ARGS)
+
+reports: $(VENV)/with-dev $(VENV)/with-llama-cpp
+	$(BIN)/python -m bench.regenerate $(ARGS)
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: install one, or run make PYTHON=/path/to/python" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,99 @@
+import re
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.backends import cpu
+from kopitiam_mlx.backends.cpu import instruction_sets, products
+from kopitiam_mlx.backends.cpu.instruction_sets import INSTRUCTION_SETS
+from kopitiam_mlx.backends.cpu.panels import Layout
+from kopitiam_mlx.formats.form import Coded
+from kopitiam_mlx.formats.synthetic import random_matrix
+from kopitiam_mlx.formats.types import FORMATS
+from kopitiam_mlx.llm import cpu_decoder
+
+from ...builders import assert_right, normal, random_block, worst_error
+from ...llm.tiny_models import IDS, reference_logits, write_tiny
+from . import cross
+
+NATIVE = [isa.name for isa in instruction_sets.available()]
+EXPECTED_INSTRUCTIONS = {
+    "avx512-vnni": (r"vpdpbusd.*zmm", r"vpshufb.*zmm", r"vfmadd.*zmm"),
+    "avx2": (r"vpmaddubsw.*ymm", r"vpshufb.*ymm", r"vfmadd.*ymm"),
+    "arm-dot": (r"sdot", r"tbl", r"fmla"),
+    "portable": (r"pmullw", r"pcmpeqb|pcmpgtb", r"mulps"),
+}
+
+
+@pytest.fixture(params=[*NATIVE, pytest.param("arm-dot under qemu", marks=pytest.mark.arm)])
+def isa(request, monkeypatch):
+    if request.param in NATIVE:
+        monkeypatch.setenv("KOPITIAM_ISA", request.param)
+    else:
+        monkeypatch.setattr(instruction_sets, "chosen", lambda: INSTRUCTION_SETS["arm-dot"])
+        for module in (cpu, cpu_decoder):
+            monkeypatch.setattr(module, "Program", cross.EmulatedProgram)
+
+
+def exact_in_int8(tokens, columns):
+    """Each step's peak is 127 and the rest are whole, so rounding changes nothing and the sums can be held to 1e-5."""
+    x = np.random.default_rng(0).integers(-127, 128, (tokens, columns)).astype(np.float32)
+    x[:, ::32] = 127
+    return x
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_type_multiplies_exactly(isa, name):
+    matrix, x = random_matrix(name, (45, 768)), exact_in_int8(3, 768)
+    assert worst_error(cpu.CpuLinear(matrix)(mx.array(x)), km.reference.linear(x.astype(float), matrix)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["Q4_1", "Q5_0", "Q6_K", "Q8_0", "IQ4_NL", "IQ3_XXS", "MXFP4"])
+@pytest.mark.parametrize("byte", [0x00, 0x77, 0x80, 0xFF])
+def test_the_largest_codes_and_inputs_do_not_saturate(isa, name, byte):
+    stored, raw = FORMATS[name], random_matrix(name, (32, 256)).raw().copy()
+    blocks = raw.reshape(-1, stored.block_bytes)
+    blocks[:, slice(0, -2) if name == "Q6_K" else slice(4 if stored.form.has_min else 2, None)] = byte
+    matrix, x = (
+        km.QuantizedMatrix.from_bytes(name, name, raw),
+        np.float32([[127], [-127], [127]]) * np.ones(256, np.float32),
+    )
+    assert worst_error(cpu.CpuLinear(matrix)(mx.array(x)), km.reference.linear(x.astype(float), matrix)) < 1e-4
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 5, 11, 33])
+def test_the_block_is_right_at_every_tile_size(isa, tokens):
+    assert_right(km.GatedMLP(random_block(("Q4_0", "Q4_1", "Q6_K"), 96, 256, "gelu"), "cpu"), normal(tokens, 96))
+    assert_right(km.GatedMLP(random_block(("F16", "BF16", "F32"), 50, 70), "cpu"), normal(tokens, 50))
+
+
+def test_rows_are_looked_up(isa):
+    matrix, ids = random_matrix("Q4_K", (45, 256)), [44, 0, 17]
+    linear = cpu.CpuLinear(matrix)
+    assert worst_error(linear.lookup(mx.array(ids), mx.float32), km.reference.dequantize(matrix)[ids]) < 1e-6
+    with pytest.raises(km.InputError, match="only 45 rows"):
+        linear.lookup(mx.array([45]), mx.float32)
+
+
+def test_a_whole_model_is_right(isa, tmp_path):
+    path = write_tiny(tmp_path, "gemma3")
+    assert worst_error(km.load(path, dtype="float16", backend="cpu")[0](IDS), reference_logits(path)) < 3e-3
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+def test_each_set_compiles_to_its_vector_instructions(name):
+    isa, (dot, lookup, multiply) = INSTRUCTION_SETS[name], EXPECTED_INSTRUCTIONS[name]
+    for type_name in ("Q4_K", "Q8_0", "IQ4_XS", "NVFP4", "F16"):
+        form = FORMATS[type_name].form
+        text = cross.assembly(products.product, (Layout(form, isa), 2), name)
+        wanted = [multiply, *([dot] + [lookup] * bool(form.codebook) if isinstance(form, Coded) else [])]
+        assert all(re.search(pattern, text) for pattern in wanted), type_name
+        assert not re.search(r"\n\t(callq?|bl)\t", text), "a kernel may not depend on a runtime library"
+
+
+def test_a_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("KOPITIAM_ISA", next(name for name in INSTRUCTION_SETS if name not in NATIVE))
+    with pytest.raises(km.UnsupportedError, match="this CPU has only"):
+        km.GatedMLP(random_block(), "cpu")

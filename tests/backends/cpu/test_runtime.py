@@ -1,0 +1,106 @@
+import multiprocessing
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.backends.cpu import linear
+from kopitiam_mlx.threads import thread_count
+
+from ...builders import REAL_LAYER, assert_right, normal, python, random_block
+
+RUN_REAL_LAYER = f"""
+import kopitiam_mlx as km, mlx.core as mx
+print(km.GatedMLP.from_gguf({str(REAL_LAYER)!r}, backend="cpu")(mx.ones((1, 576))).sum().item())
+"""
+
+
+def real_result(tokens):
+    return np.array(km.GatedMLP.from_gguf(REAL_LAYER, backend="cpu")(normal(tokens, 576)))
+
+
+def test_results_do_not_depend_on_threads_or_on_other_rows():
+    results = []
+    for threads in (1, 2, 7, 3):
+        km.set_threads(threads)
+        results.append(real_result(250))
+    assert all(np.array_equal(result, results[0]) for result in results)
+    assert np.array_equal(real_result(5), results[0][:5])
+
+
+def test_calls_from_several_threads_are_safe():
+    blocks = [km.GatedMLP(random_block(hidden=32 * size, ffn=256), "cpu") for size in (2, 3, 4)]
+
+    def run(job):
+        block = blocks[job % 3]
+        return np.array(block(normal(1 + job % 4, block.weights.hidden, seed=job)))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(map(np.array_equal, list(pool.map(run, range(600))), map(run, range(600))))
+
+
+def test_spawned_processes_work():
+    with multiprocessing.get_context("spawn").Pool(2) as pool:
+        assert all(np.array_equal(result, real_result(2)) for result in pool.map(real_result, [2, 2]))
+
+
+def test_idle_workers_sleep():
+    km.set_threads(4)
+    real_result(1)
+    time.sleep(0.2)
+    before = time.process_time()
+    time.sleep(0.3)
+    assert time.process_time() - before < 0.1
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="macOS has no affinity")
+def test_the_thread_count_follows_affinity_unless_it_is_set(monkeypatch):
+    monkeypatch.delenv("KOPITIAM_THREADS", raising=False)
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert thread_count() == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
+    monkeypatch.setenv("KOPITIAM_THREADS", "5")
+    assert thread_count() == 5
+    monkeypatch.setenv("KOPITIAM_THREADS", "many")
+    with pytest.raises(km.InputError, match="KOPITIAM_THREADS"):
+        thread_count()
+
+
+def test_scratch_does_not_grow_with_length():
+    block = km.GatedMLP(random_block(), "cpu")
+    assert_right(block, normal(32_768, 64))
+    assert max(block.operation._programs) <= linear.MAX_TOKENS
+
+
+def test_a_ragged_width_is_not_spoiled_by_what_ran_before():
+    km.GatedMLP(random_block("F32"), "cpu")(mx.full((4, 64), np.nan))
+    assert_right(km.GatedMLP(random_block("F32", 33, 40), "cpu"), normal(4, 33))
+
+
+def test_kernels_are_cached_for_each_cpu_and_a_bad_cache_does_no_harm(tmp_path):
+    def run(**variables):
+        finished = python("-c", RUN_REAL_LAYER, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)} | variables)
+        assert finished.returncode == 0, finished.stderr
+        return float(finished.stdout), finished.stderr.count("compiling kernels")
+
+    result, announcements = run()
+    assert announcements == 1
+    assert run() == (result, 0)
+    assert run(NUMBA_CPU_NAME="generic") == (pytest.approx(result, rel=0.01), 1)
+    assert run() == (result, 0)
+    for file in tmp_path.rglob("*.nb?"):
+        file.write_bytes(b"damaged")
+    assert run() == (result, 1)
+
+
+def test_kernels_run_when_no_folder_can_hold_the_cache():
+    refuse = "import numba.core.caching as c\ndef refuse(self): raise PermissionError\nc._CacheLocator.ensure_cache_path = refuse\n"
+    finished = python("-c", refuse + RUN_REAL_LAYER)
+    assert (finished.returncode, finished.stderr.count("compiling kernels")) == (0, 1)

@@ -1,0 +1,154 @@
+"""The simulator catches what it claims to, and runs MLX's own kernels to MLX's results."""
+
+import re
+import sys
+
+import mlx.core as mx
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.backends.metal import MetalBackend
+
+from ...builders import assert_right, normal, random_block, worst_error
+from ...metal_simulator import KernelFault, Simulator, Target
+from ...metal_simulator.restrictions import MLX_KERNELS
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator runs on Linux")
+
+BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+COPY = "y[i] = x[i];"
+# The body, the header, and what the simulator must say.
+FAULTS = {
+    "constant to device": ("const device float* p = few; y[i] = p[0];", "", "changes address space|cannot initialize"),
+    "cast between spaces": ("y[i] = ((const device float*)few)[0];", "", "between address spaces|address space"),
+    "device pointer with no space": ("const float* p = x; y[i] = p[0];", "", "address space|cannot initialize"),
+    "thread pointer with no space": ("float a[1] = {1}; float* p = a; y[i] = p[0];", "", "no address space"),
+    "reference in a header": (COPY, "void set(float& v) { v = 1; }", "no address space"),
+    "program-scope data": ("y[i] = table[i % 2];", "static const float table[2] = {1, 2};", "program-scope"),
+    "static local": ("static float kept = 1; y[i] = kept;", "", "static variable"),
+    "double in a header": (COPY, "float wide(float v) { double d = v; return d; }", "double"),
+    "lambda in a header": (COPY, "template <typename T> T f(T v) { return [=] { return v; }(); }", "lambda"),
+    "goto": ("goto end; end: y[i] = 0;", "", "goto"),
+    "C++17": ("if constexpr (true) y[i] = 0;", "", r"before C\+\+17"),
+    "the C++ library": ("y[i] = std::abs(x[i]);", "", "std"),
+    "mixed min": ("y[i] = min(1, i);", "", "no matching function"),
+    "implicit bfloat": ("bfloat b = x[i]; y[i] = float(b);", "", "conversion to bfloat"),
+    "vector cast": ("int4 whole = 1; y[i] = ((float4)whole).x;", "", "vector cast"),
+    "not ASCII": (f"{COPY} // é", "", "ASCII"),
+    "a prelude's function": (COPY, "float ceildiv(float v) { return v; }", "redefinition of 'ceildiv'"),
+    "a prelude's type": (COPY, "struct Limits {};", "redefinition of 'Limits'"),
+    "a prelude's macro": (COPY, "#define MLX_MTL_PRAGMA_UNROLL", "redefined"),
+    "read past the end": ("y[i] = x[i + 1];", "", "out of bounds"),
+    "read before the start": ("y[i] = x[int(i) - 1];", "", "out of bounds"),
+    "write past the end": (f"{COPY} y[i + 1] = 0;", "", "out of bounds"),
+    "thread array": ("float a[4] = {0}; y[i] = a[i % 5];", "", "out of bounds"),
+    "threadgroup array": (
+        "threadgroup float t[63]; threadgroup float* p = t; p[i] = 0; y[i] = 0;",
+        "",
+        "out of bounds",
+    ),
+    "misaligned vector": ("float4 v = *(const device float4*)(x + 2); y[i] = v.x;", "", "misaligned"),
+    "wide shift": ("y[i] = float(1u << i);", "", "shift"),
+    "missing barrier": (
+        "threadgroup float t[64]; t[i] = x[i]; y[i] = t[63 - i];",
+        "",
+        "order of the threads|unwritten",
+    ),
+    "barrier without its flag": (
+        "threadgroup float t[64]; t[i] = x[i]; threadgroup_barrier(mem_flags::mem_none); y[i] = t[0];",
+        "",
+        "doesn't order",
+    ),
+    "early return": (f"{COPY} if (i > 9) return; {BARRIER}", "", "not reached by every thread"),
+    "two barriers": (f"{COPY} if (i < 32) {BARRIER}\n else {BARRIER}", "", "not reached by every thread"),
+    "divergent simd_sum": ("if (i % 2) y[i] = simd_sum(x[i]);\n else y[i] = simd_sum(1.0f);", "", "diverge"),
+    "too much threadgroup memory": ("threadgroup float t[8193]; t[i] = 0; y[i] = t[i];", "", "32 KiB"),
+    "unwritten output": (f"if (i != 7) {COPY}", "", "unwritten"),
+    "racing writes": (f"{COPY} y[0] = x[i];", "", "order of the threads"),
+}
+
+
+def launch(body, header="", threads=64):
+    kernel = Simulator().metal_kernel(
+        "seeded", ["x", "few"], ["y"], f"const uint i = thread_position_in_grid.x;\n{body}", f"{header}\n"
+    )
+    inputs = [mx.arange(threads, dtype=mx.float32), mx.ones(4)]
+    return kernel(
+        inputs=inputs,
+        grid=(threads, 1, 1),
+        threadgroup=(threads, 1, 1),
+        output_shapes=[(threads,)],
+        output_dtypes=[mx.float32],
+    )[0]
+
+
+def test_a_sound_kernel_runs():
+    result = launch(f"threadgroup float t[64]; t[i] = x[i]; {BARRIER} y[i] = t[63 - i] + simd_sum(few[0]);")
+    assert result.tolist() == [63 - index + 32 for index in range(64)]
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_seeded_fault_is_caught(fault):
+    body, header, message = FAULTS[fault]
+    with pytest.raises(KernelFault, match=message):
+        launch(body, header)
+
+
+def test_too_many_threads_are_caught():
+    with pytest.raises(KernelFault, match="256 threads"):
+        launch(COPY, threads=288)
+
+
+def mlx_quantized_header():
+    """MLX's quantized.h as far as `qmm_t_impl`, with the parts of the steel library that it uses."""
+    quantized = (MLX_KERNELS / "quantized.h").read_text()
+    quantized = quantized[: quantized.rindex("\ntemplate", 0, quantized.index("void qmm_n_impl"))]
+    quantized = re.sub(r".*\[\[function_constant.*", "", quantized)
+    # C++ can't assign a struct across address spaces, so this one statement is written as a loop.
+    element_copy = "for (int j = 0; j < vec_size; j++) dst[i * dst_ld + j] = src[i * src_ld + j];"
+    loader, patches = re.subn(
+        r"\*\(\(threadgroup ReadVector[^;]*;", element_copy, (MLX_KERNELS / "steel/gemm/loader.h").read_text()
+    )
+    assert patches == 1
+    prelude = """
+struct complex64_t { float real, imag; complex64_t(float = 0, float = 0); };
+template <bool C, class T, class U> using ConditionalType = metal::conditional<C, T, U>;
+#include "mlx/backend/metal/kernels/steel/gemm/mma.h"
+"""
+    return prelude + loader.replace("#pragma once", "") + quantized
+
+
+SIMD_POSITION = "simdgroup_index_in_threadgroup, thread_index_in_simdgroup"
+MLX_CALLS = {
+    "qmv": f"qmv_fast_impl<float, 32, BITS, false>(w, s, b, x, y, K, N, threadgroup_position_in_grid, {SIMD_POSITION});",
+    "qmm": f"""threadgroup float xs[32 * 36]; threadgroup float ws[32 * 36];
+        qmm_t_impl<float, 32, BITS, false>(
+            w, s, b, x, y, xs, ws, K, N, M, K, threadgroup_position_in_grid, thread_index_in_threadgroup, {SIMD_POSITION});""",
+}
+
+
+@pytest.mark.parametrize("bits", [4, 5, 8])
+@pytest.mark.parametrize(
+    ("name", "tokens", "grid", "group"), [("qmv", 2, (64, 10, 1), (32, 2, 1)), ("qmm", 19, (64, 2, 2), (32, 2, 2))]
+)
+def test_mlxs_own_kernels_agree_with_quantized_matmul(name, tokens, grid, group, bits):
+    x, weights = normal(tokens, 512), mx.quantize(normal(40, 512, seed=1), 32, bits)
+    kernel = Simulator(strict=False).metal_kernel(name, list("wsbxKNM"), ["y"], MLX_CALLS[name], mlx_quantized_header())
+    inputs = [*weights, x, *map(mx.array, (512, 40, tokens))]
+    (result,) = kernel(
+        inputs=inputs,
+        template=[("BITS", bits)],
+        grid=grid,
+        threadgroup=group,
+        output_shapes=[(tokens, 40)],
+        output_dtypes=[mx.float32],
+    )
+    assert worst_error(result, mx.quantized_matmul(x, *weights, group_size=32, bits=bits)) < 1e-5
+
+
+@pytest.mark.arm
+@pytest.mark.parametrize(("candidate", "tokens"), [("matvec", 1), ("tile", 9), ("dequant16", 33)])
+def test_the_simulator_runs_on_arm_linux(simulator, candidate, tokens):
+    simulator.target = Target("aarch64", ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"))
+    block = km.GatedMLP(random_block(("IQ4_NL", "F16", "Q5_1")), MetalBackend(candidate))
+    assert_right(block, normal(tokens, 64, dtype=mx.bfloat16))

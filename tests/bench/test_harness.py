@@ -1,0 +1,157 @@
+import argparse
+import getpass
+import json
+import socket
+
+import pytest
+
+from kopitiam_mlx import capacity
+from kopitiam_mlx.bench import block_run, contenders, limits, machine, sampling
+from kopitiam_mlx.bench.report import read_report
+from kopitiam_mlx.bench.saving import REPORT_FILES
+from kopitiam_mlx.bench.synthetic import block_tensors
+from kopitiam_mlx.cli.bench import lengths
+
+from ..builders import REAL_LAYER
+from ..llm.tiny_models import write_tiny
+
+SMALL = ("bench", "--shape=64x128", "--quant=Q4_0", "--seq=1,3", "--budget=0.01")
+TWO = "--contenders=cpu,numpy"
+
+
+@pytest.fixture(autouse=True)
+def _no_waiting(monkeypatch):
+    """These tests are about what is reported. None depends on how long anything takes."""
+    for name in ("SAMPLE_SECONDS", "REWARM_SECONDS", "WARM_UP_SECONDS", "QUIET_POLLS"):
+        monkeypatch.setattr(sampling, name, 0)
+    monkeypatch.setattr(machine, "rotation_bytes", lambda: 1 << 18)
+    monkeypatch.setattr(block_run, "SKIP_ABOVE_SECONDS", 1e9)
+    yield
+    limits.probe.cache_clear()
+
+
+def results(out):
+    rows = json.loads(out)["workloads"][0]["rows"]
+    return {(row["length"], result["contender"]): result for row in rows for result in row["results"]}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_every_contender_is_checked_and_timed_or_says_why_not(cli, dtype):
+    status, out, _ = cli(*SMALL, "--json", "-", "--dtype", dtype)
+    workload = json.loads(out)["workloads"][0]
+    ran = {entrant["name"] for entrant in workload["entrants"] if not entrant["unavailable"]}
+    assert status == 0
+    assert {"cpu", "mlx", "stock", "dense", "numpy"} <= ran
+    assert {"metal", "llama.cpp"} <= {entrant["name"] for entrant in workload["entrants"]}
+    assert all(
+        entrant["copies"] > 1 and entrant["peak_load_bytes"]
+        for entrant in workload["entrants"]
+        if entrant["name"] in ran
+    )
+    for name in (name for name in ran if not name.startswith("metal:")):
+        result = results(out)[3, name]
+        assert result["error"] <= result["error_limit"]
+        assert len(result["samples"]) >= 6
+
+
+def test_a_report_is_complete_private_and_shown_again_as_it_was(cli, tmp_path):
+    folder = tmp_path / "new" / "folder"
+    status, out, _ = cli("bench", REAL_LAYER, "--seq=1", "--budget=0.01", TWO, "--threads=1", "--report", folder)
+    assert status == 0
+    assert sorted(path.name for path in folder.iterdir()) == sorted(REPORT_FILES)
+    assert cli("show", folder)[1] == out
+    assert read_report(str(folder)).settings["threads"] == "1"
+    for path in folder.iterdir():
+        words = set(path.read_text().replace('"', " ").replace("/", " ").split())
+        assert not words & {getpass.getuser(), socket.gethostname(), tmp_path.name, "tests"}
+
+
+def test_a_synthetic_file_says_so_and_several_workloads_run(cli):
+    status, out, _ = cli(*SMALL, TWO, "--quant=q8_0,F16")
+    assert (status, out.count("synthetic file")) == (0, 2)
+
+
+def test_the_mixes_follow_llama_cpps_fallbacks():
+    for shape, types in (((2048, 8192), ["Q4_K", "Q4_K", "Q6_K"]), ((576, 1536), ["Q5_0", "Q5_0", "Q6_K"])):
+        assert [tensor.type_name for tensor in block_tensors(*shape, "Q4_K_M").values()] == types
+
+
+def test_a_wrong_contender_gets_no_time_and_fails_the_run(cli, monkeypatch):
+    load = contenders.Numpy.load
+    monkeypatch.setattr(contenders.Numpy, "load", lambda self: [matrix * 1.01 for matrix in load(self)])
+    status, out, _ = cli(*SMALL, TWO)
+    assert (status, out.count("WRONG"), "best peer" in out) == (1, 2, False)
+
+
+def test_a_far_slower_contender_is_skipped_visibly(cli, monkeypatch):
+    monkeypatch.setattr(
+        block_run._Runner, "forecast", lambda self, length: length * (1e9 if self.entrant.name == "numpy" else 1)
+    )
+    monkeypatch.setattr(block_run, "SKIP_ABOVE_SECONDS", 2e9)
+    found = results(cli(*SMALL, TWO, "--json=-")[1])
+    assert [found[length, "numpy"]["status"] for length in (1, 3)] == ["ok", "skipped"]
+    assert "too slow" in found[3, "numpy"]["note"]
+
+
+def test_ctrl_c_keeps_the_finished_rows(cli, tmp_path, monkeypatch):
+    row = block_run.BlockRun._row
+
+    def interrupted(self, length, on_round):
+        if length == 3:
+            raise KeyboardInterrupt
+        return row(self, length, on_round)
+
+    monkeypatch.setattr(block_run.BlockRun, "_row", interrupted)
+    status, out, _ = cli(*SMALL, TWO, "--json", tmp_path / "r.json")
+    report = read_report(str(tmp_path / "r.json"))
+    assert (status, "PARTIAL" in out, report.partial, len(report.workloads[0].rows)) == (130, True, True, 1)
+    before = (tmp_path / "r.json").read_bytes()
+    assert cli(*SMALL, TWO, "--seq=3", "--json", tmp_path / "r.json", "--force")[0] == 130
+    assert (tmp_path / "r.json").read_bytes() == before
+
+
+def test_bad_destinations_and_sizes_are_refused_before_measuring(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(block_run, "BlockRun", None)
+    (tmp_path / "report.md").write_text("mine")
+    for words, cause in (
+        (["--report", tmp_path], "--force"),
+        (["--json", tmp_path / "report.md"], "--force"),
+        (["--report", tmp_path / "report.md" / "below"], "can't be written"),
+        (["--json", tmp_path, "--force"], "isn't a file"),
+        (["--shape=1048576x1048576"], "of memory"),
+    ):
+        status, _, err = cli(*SMALL, *words)
+        assert (status, cause in err) == (2, True)
+    assert (tmp_path / "report.md").read_text() == "mine"
+    monkeypatch.setattr(capacity, "usable_memory", lambda: 1000)
+    assert "of memory" in cli("bench", "--whole-model", "--preset=smollm2-135m")[2]
+
+
+@pytest.mark.parametrize("variant", ["qwen3moe", "gemma3"])
+def test_a_whole_model_is_timed_in_the_same_format(cli, tmp_path, variant):
+    words = ("--whole-model", "--seq=20", "--budget=0.01", "--report", tmp_path / "out")
+    status, out, _ = cli("bench", write_tiny(tmp_path, variant, "Q8_0"), *words)
+    rows = read_report(str(tmp_path / "out")).workloads[0].rows
+    assert (status, "pp20" in out, "tg@20" in out) == (0, True, True)
+    assert [(row.phase, row.tokens, row.results[0].status) for row in rows] == [
+        ("prompt", 20, "ok"),
+        ("generation", 32, "ok"),
+    ]
+
+
+def test_a_virtual_gpu_is_declared(monkeypatch):
+    monkeypatch.setattr(machine, "gpu_name", lambda: "Apple Paravirtual device")
+    assert machine.VIRTUAL_GPU_NOTE in machine.notes()
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"), [("8, 1,8", [1, 8]), ("1-3,33", [1, 2, 3, 33]), ("8-30:8", [8, 16, 24]), ("1-9:x3", [1, 3, 9])]
+)
+def test_lengths_are_lists_and_ranges(text, wanted):
+    assert lengths(text) == wanted
+
+
+@pytest.mark.parametrize("text", ["", "0", "-1", "1.5", "9-1", "1-9:0", "1-9:x1", "1-1000", "99999999", "9" * 5000])
+def test_bad_lengths_are_refused(text):
+    with pytest.raises(argparse.ArgumentTypeError):
+        lengths(text)

@@ -1,0 +1,172 @@
+import csv
+import io
+import json
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+import kopitiam_mlx as km
+from kopitiam_mlx.bench import exports, figures, plots, prose
+from kopitiam_mlx.bench.report import Result, read_report, to_json
+
+from ..builders import ROOT
+from .reports import make_report, samples
+
+HOSTILE = "=cmd|[red]*x*</text><script>$\\frac$ ![i](u)\x1b[2J\n# end"
+
+
+def saved(tmp_path, report, name="report.json"):
+    (tmp_path / name).write_text(to_json(report))
+    return tmp_path / name
+
+
+def test_the_figures_follow_from_the_samples():
+    one, _, eight, peer = figures.lines(make_report(noise=0).workloads[0])
+    assert (one.tokens_per_second, one.gflops, one.gigabytes_per_second) == pytest.approx((1000, 15, 10))
+    assert (one.share, one.bound_by) == (pytest.approx(0.5), "memory")
+    assert (eight.share, eight.bound_by) == (pytest.approx(0.6), "arithmetic")
+    assert (eight.speedup.value, eight.baseline, peer.speedup.value) == (pytest.approx(3), "llama.cpp", 1)
+
+
+def test_the_table_fits_80_columns_and_ends_with_one_sentence(cli, tmp_path):
+    report = make_report(ours=(1e-5, 20), peer=(2e-2, 60), lengths=(1, 65536), noise=0.8)
+    workload = report.workloads[0]
+    workload.rows[0].results[0].queued_samples = samples(1e-5)
+    workload.entrants[2].name = "metal:dequant16"
+    workload.rows[0].results.append(Result("metal:dequant16", "skipped", "too slow: about 99 s a call"))
+    for shown in (report, make_report()):
+        status, out, _ = cli("show", saved(tmp_path, shown))
+        assert (status, "\x1b" in out) == (0, False)
+        assert max(map(len, out.splitlines())) <= 80
+        assert "for one block, not for a model" in out
+        assert ("queued" in out) == ("skipped: too slow" in out) == (shown is report)
+    assert " ".join(out.split()).endswith(
+        "2.00x to 3.00x the speed of the fastest peer (llama.cpp), 2.45x in geometric mean."
+    )
+
+
+def test_steps_noise_drift_and_impossible_shares_are_pointed_out(cli, tmp_path):
+    report = make_report(ours=(1e-4, 2e-3, 4e-3), peer=(2e-3, 6e-3, 6e-3), lengths=(1, 32, 33))
+    report.workloads[0].rows[0].results[1].samples = samples(2e-3) + samples(3e-3)
+    report.workloads[0].rows[1].results[1].samples = samples(6e-3, noise=0.2, count=8)
+    out = " ".join(cli("show", saved(tmp_path, report))[1].split())
+    for words in (
+        "Step: cpu takes 2.0x as long at 33 as at 32",
+        "Fault in the method: over 100% of the limit for cpu at 1,",
+        "~±",
+        "!±",
+    ):
+        assert words in out
+
+
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda text: b"\xef\xbb\xbf" + text.encode(),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-16"),
+    ],
+    ids=["BOM", "CRLF", "UTF-16"],
+)
+def test_a_resaved_report_opens_whole(tmp_path, resave):
+    report = make_report(name="modèle")
+    (tmp_path / "report.json").write_bytes(
+        resave(json.dumps(json.loads(to_json(report)), indent=1, ensure_ascii=False))
+    )
+    assert read_report(str(tmp_path)) == report
+
+
+def test_a_stored_report_of_version_1_opens_whole():
+    path = ROOT / "tests/data/report-version-1.json"
+    assert json.loads(to_json(read_report(str(path)))) == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:200], "not valid JSON"),
+        (lambda text: "[]", "not a kopitiam-mlx report"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version is 2"),
+        (lambda text: text.replace('"hidden": 1000, ', ""), "workloads[0] has no hidden"),
+        (lambda text: text.replace('"samples": [', '"samples": [NaN, '), "samples[0] can't be 'nan'"),
+        (lambda text: text.replace('"samples": [', '"samples": [0, '), "not positive"),
+        (lambda text: text.replace('"contender": "cpu"', '"contender": "x"'), "isn't among the entrants"),
+    ],
+)
+def test_a_damaged_report_gets_one_clear_line(cli, tmp_path, damage, cause):
+    (tmp_path / "report.json").write_text(damage(to_json(make_report())))
+    status, out, err = cli("show", tmp_path)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def _places(value):
+    for key, item in (
+        value.items() if isinstance(value, dict) else enumerate(value[:2]) if isinstance(value, list) else ()
+    ):
+        yield value, key
+        yield from _places(item)
+
+
+@settings(max_examples=300)
+@given(st.data(), st.sampled_from([None, 0, -1, 1e-300, 1e19, 1e300, "", "x", "wrong", [], {}, [0], True]))
+def test_any_one_changed_value_renders_or_is_refused(tmp_path, data, value):
+    content = json.loads(to_json(make_report()))
+    places = list(_places(content))
+    container, key = places[data.draw(st.integers(0, len(places) - 1))]
+    container[key] = value
+    (tmp_path / "report.json").write_text(json.dumps(content))
+    try:
+        report = read_report(str(tmp_path))
+    except km.ReportError as error:
+        assert "report.json" in str(error)
+    else:
+        assert exports.markdown(report).startswith("# kopitiam-mlx report")
+        assert exports.csv_text(report).count("\n") <= 5
+
+
+def test_text_from_a_file_stays_text_everywhere(cli, tmp_path):
+    report = make_report(name=HOSTILE)
+    report.command = report.machine["cpu"] = HOSTILE + "\n```"
+    shown = prose.title(report.workloads[0]).replace("\x1b", "\\x1b").replace("\n", "\\n")
+    assert shown in cli("show", saved(tmp_path, report))[1]
+    html = MarkdownIt().enable("table").render(exports.markdown(report))
+    assert not any(tag in html for tag in ("<script", "<img", "<em>", "<h1>end"))
+    assert list(csv.reader(io.StringIO(exports.csv_text(report))))[1][0] == "'" + shown
+    for svg in plots.plots(report).values():
+        assert shown in ElementTree.fromstring(svg).itertext()
+
+
+def compare(cli, tmp_path, old, new):
+    status, out, err = cli("compare", saved(tmp_path, old, "old.json"), saved(tmp_path, new, "new.json"))
+    return status, " ".join((out + err).split())
+
+
+def test_compare_passes_the_same_code_and_catches_a_slowdown(cli, tmp_path):
+    old = make_report(noise=0.04)
+    for seed in range(10, 200, 10):
+        assert compare(cli, tmp_path, old, make_report(noise=0.04, seed=seed))[0] == 0
+        status, out = compare(cli, tmp_path, old, make_report(ours=(1e-3, 2.4e-3), noise=0.04, seed=seed))
+        assert (status, out.count("REGRESSION")) == (1, 1)
+
+
+def test_a_slower_peer_is_no_regression_but_a_wrong_result_is(cli, tmp_path):
+    assert compare(cli, tmp_path, make_report(), make_report(peer=(4e-3, 6e-3)))[0] == 0
+    new = make_report()
+    new.workloads[0].rows[0].results[0] = Result("cpu", "wrong", error=1.0, error_limit=0.06)
+    status, out = compare(cli, tmp_path, make_report(), new)
+    assert (status, "REGRESSION: wrong" in out) == (1, True)
+
+
+def test_compare_says_when_the_machine_or_the_work_differs(cli, tmp_path):
+    new = make_report(lengths=(1, 9))
+    new.machine["cpu"] = "Other"
+    out = compare(cli, tmp_path, make_report(), new)[1]
+    assert "The machine differs: cpu Chip -> Other." in out
+    assert "The work differs" in out
+    new.workloads[0].hidden += 1
+    status, out = compare(cli, tmp_path, make_report(), new)
+    assert (status, "no timing in common" in out) == (2, True)

@@ -1,0 +1,103 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from kopitiam_mlx.bench import sampling, statistics
+from kopitiam_mlx.bench.sampling import Clock, Sampler, Subject
+
+from .reports import samples
+
+
+class FakeMachine:
+    """Time passes only when a subject runs or the sampler sleeps."""
+
+    def __init__(self):
+        self.time = self.cpu_time = self.spinning_until = 0.0
+        self.log = []
+
+    def sleep(self, seconds):
+        self.cpu_time += min(max(self.spinning_until - self.time, 0), seconds)
+        self.time += seconds
+
+    def subject(self, name, durations, spins=0.0, **options):
+        durations = itertools.repeat(durations) if isinstance(durations, float) else iter(durations)
+
+        def run():
+            disturbed = self.time < self.spinning_until and self.log[-1] != name
+            self.log.append(name)
+            self.time += next(durations) * (50 if disturbed else 1)
+            self.spinning_until = self.time + spins
+
+        return Subject(run, **options)
+
+    def sample(self, *subjects, precision=0.02, budget=100):
+        Sampler(precision, budget, Clock(lambda: self.time, lambda: self.cpu_time, self.sleep)).sample(subjects)
+
+
+def noisy(seconds, noise):
+    return iter(samples(seconds, noise, count=10_000))
+
+
+@pytest.mark.parametrize(("count", "low", "high"), [(6, 1, 6), (9, 2, 8), (20, 6, 15), (100, 40, 61)])
+def test_the_medians_interval_is_the_tabulated_one(count, low, high):
+    assert statistics.median(list(range(count, 0, -1))) == ((count + 1) / 2, low, high)
+
+
+def test_intervals_cover_the_truth_about_95_times_in_100():
+    medians = [statistics.median(samples(2, 0.3, seed)) for seed in range(300)]
+    ratios = [statistics.ratio(samples(2, 0.3, seed), samples(1, 0.3, seed + 1000)) for seed in range(300)]
+    for estimates in (medians, ratios):
+        assert 0.92 <= np.mean([estimate.low <= 2 <= estimate.high for estimate in estimates]) <= 0.995
+
+
+def test_drift_is_told_from_noise():
+    assert statistics.drift(samples(1) + samples(1.3)) == pytest.approx(0.3, abs=0.02)
+    assert statistics.drift(samples(1) + samples(1.04)) == 0
+    assert statistics.drift(samples(1, 0.3, count=30)) == 0
+
+
+def test_subjects_are_interleaved_and_stop_once_precise():
+    machine = FakeMachine()
+    subjects = [machine.subject("a", 0.001), machine.subject("b", 0.016, calls=8), machine.subject("c", 0.003)]
+    machine.sample(*subjects)
+    for subject, seconds in zip(subjects, (0.001, 0.002, 0.003), strict=True):
+        assert subject.samples == pytest.approx([seconds] * sampling.PRECISE_AFTER)
+    turns = "".join(name for name, _ in itertools.groupby(machine.log))
+    assert turns.startswith("abc" + "abc" + "bca" + "cab")
+
+
+def test_noise_brings_more_samples_until_the_budget_ends():
+    counts = []
+    for noise, budget in ((0.05, 100), (0.5, 2), (0.5, 0.01)):
+        machine = FakeMachine()
+        machine.sample(subject := machine.subject("a", noisy(0.02, noise)), budget=budget)
+        counts.append(len(subject.samples))
+        assert (statistics.median(subject.samples).spread <= 0.02) == (budget == 100)
+        assert machine.time < budget + 1
+    assert min(counts[:2]) > sampling.PRECISE_AFTER
+    assert counts[2] == statistics.LEAST_SAMPLES
+
+
+def test_a_slow_start_is_not_sampled():
+    machine = FakeMachine()
+    machine.sample(subject := machine.subject("a", itertools.chain([0.1, 0.05, 0.03], itertools.repeat(0.02))))
+    assert max(subject.samples) == pytest.approx(0.02)
+
+
+def test_a_slow_subject_gets_the_fewest_samples_and_a_noisy_probe_delays_nothing():
+    machine = FakeMachine()
+    subjects = (
+        machine.subject("a", 0.001),
+        machine.subject("slow", 5.0),
+        machine.subject("probe", noisy(0.02, 1), is_probe=True),
+    )
+    machine.sample(*subjects, budget=3)
+    assert [len(subject.samples) for subject in subjects] == [12, 6, 12]
+
+
+def test_threads_that_spin_after_their_work_do_not_slow_the_next_subject():
+    machine = FakeMachine()
+    victim = machine.subject("victim", 0.2)
+    machine.sample(machine.subject("spinner", 0.2, spins=0.15), victim)
+    assert max(victim.samples) == pytest.approx(0.2)

@@ -1,0 +1,157 @@
+import io
+import json
+
+import numpy as np
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.backends import stock
+from kopitiam_mlx.bench.synthetic import write_gguf
+
+from ..builders import REAL_LAYER, block_tensors, python, random_block, write_block
+from ..files.test_blocks import EXPERT_FILES
+from ..llm.tiny_models import write_tiny
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return write_tiny(tmp_path, "llama")
+
+
+def stdin(monkeypatch, data):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize(
+    "words", [["kopitiam_mlx", "--help"], ["kopitiam_mlx", "--version"], ["kopitiam_mlx.bench", "--help"]]
+)
+def test_help_and_version_import_nothing_heavy(words):
+    finished = python("-X", "importtime", "-m", *words)
+    imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
+    assert (finished.returncode, "kopitiam-mlx" in finished.stdout) == (0, True)
+    assert not imported & {"mlx", "numpy", "numba", "gguf", "rich"}
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["bench", "missing.gguf"], "missing.gguf: can't be read"),
+        (["bench", __file__], "not a GGUF file"),
+        (["bench", REAL_LAYER, "--layer", "3"], "the layers are 0"),
+        (["bench", REAL_LAYER, "--quant", "Q4_0"], "can't go with MODEL"),
+        (["bench", "--seq", "many"], "not a length"),
+        (["bench", "--quant", "Q9"], "not a weight type"),
+        (["bench", "--shape", "100x100"], "multiples of 32"),
+        (["bench", "--shape", "100"], "HIDDENxFFN"),
+        (["bench", "--preset", "gpt"], "not one of"),
+        (["bench", "--contenders", "torch"], "not a contender"),
+        (["bench", "--budget", "nan"], "not a number"),
+        (["bench", "--layer", "2"], "needs a MODEL"),
+        (["bench", "--nonsense"], "unrecognized"),
+        (["inspect", "\x1b[2J\n"], "\\x1b[2J\\n"),
+        (["verify", REAL_LAYER, "--threads", "0"], "from 1 to 256"),
+        (["generate", REAL_LAYER, "-p", "hi"], "the metadata has no"),
+        (["generate", REAL_LAYER, "-p", ""], "prompt is empty"),
+        (["show", "missing"], "can't be read"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_2(cli, words, cause):
+    status, out, err = cli(*words)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_inspect_folds_equal_layers_and_prints_the_name_as_typed(cli, tmp_path):
+    tensors = {}
+    for layer, types in enumerate(["Q8_0", "Q8_0", ("Q4_0", "Q4_0", "F16"), "Q8_0"]):
+        tensors |= block_tensors(random_block(types), layer)
+    path = write_gguf(tmp_path / "[red]é.gguf", "gemma3", tensors)
+    found = json.loads(cli("inspect", path, "--json")[1])
+    assert [group["layers"] for group in found["groups"]] == [[0, 1, 3], [2]]
+    assert (found["activation"], found["file_bytes"]) == ("gelu", sum(tensor.nbytes for tensor in tensors.values()))
+    out = cli("inspect", path)[1]
+    assert str(path) in out
+    assert "0-1, 3" in out
+
+
+def test_inspect_lists_what_is_unsupported_and_still_shows_shapes(cli, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", "novel", EXPERT_FILES["fused"] | {"ids": np.zeros(8, np.int32)})
+    found = json.loads(cli("inspect", path, "--json")[1])
+    assert (found["activation"], found["groups"][0]["experts"]) == (None, 3)
+    assert ["unknown" in found["unsupported"][0], "I32" in found["unsupported"][1]] == [True, True]
+
+
+def test_verify_checks_every_expert_and_writes_json(cli, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", "llama", EXPERT_FILES["stacked"] | block_tensors(random_block(), 1))
+    status, out, _ = cli("verify", path, "--json", tmp_path / "v.json")
+    blocks = json.loads((tmp_path / "v.json").read_text())["blocks"]
+    assert (status, "All 4 blocks" in out) == (0, True)
+    assert [(block["layer"], block["expert"]) for block in blocks] == [(0, 0), (0, 1), (0, 2), (1, None)]
+    assert cli("verify", path, "--json", path)[0] == 2
+
+
+def test_verify_names_the_tensor_with_non_finite_scales(cli, tmp_path):
+    raw = random_block().up.raw().copy()
+    raw[7, :2] = np.float16([np.inf]).view(np.uint8)
+    path = write_block(
+        tmp_path / "m.gguf", extra={"blk.0.ffn_up.weight": km.QuantizedMatrix.from_bytes("w", "Q8_0", raw)}
+    )
+    status, out, _ = cli("verify", path, "--json")
+    assert status == 1
+    assert json.loads(out)["blocks"][0]["problems"] == [
+        "blk.0.ffn_up.weight has non-finite scales in 1 of its rows, from row 7"
+    ]
+    assert "MISS" in cli("verify", path)[1]
+
+
+def test_verify_fails_on_a_wrong_backend(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(stock, "activate", lambda gate, up, activation: gate * up)
+    status, out, _ = cli("verify", write_block(tmp_path / "m.gguf"), "--backend=mlx")
+    assert (status, "over the limit" in out) == (1, True)
+
+
+def test_doctor_reports_the_machine(cli, tmp_path):
+    status, out, _ = cli("doctor", write_block(tmp_path / "m.gguf"))
+    assert (status, out.splitlines()[-1]) == (0, "Every check passed.")
+    assert f"kopitiam-mlx: {km.__version__}" in out
+
+
+def test_generate_is_the_same_from_an_option_and_from_standard_input(cli, tiny, monkeypatch):
+    status, out, err = cli("generate", tiny, "-p", "one\ntwo", "-m", "8")
+    assert (status, "reply: 8 tokens" in err, "tokens/s" in err) == (0, True, True)
+    stdin(monkeypatch, b"\xef\xbb\xbfone\r\ntwo\r\n")
+    assert cli("generate", tiny, "-m", "8")[1] == out
+    assert "prompt: 3 tokens" in cli("generate", tiny, "-p", "123", "--raw", "-m", "1")[2]
+    stdin(monkeypatch, b"caf\xe9")
+    assert "UTF-8" in cli("generate", tiny)[2]
+
+
+def test_a_seed_repeats_a_sample(cli, tiny):
+    options = ("--temp=1", "--top-k=50", "--top-p=0.9", "--min-p=0.01", "--repetition-penalty=1.1", "-m", "12")
+    first, again, other = (cli("generate", tiny, "-p", "hi", *options, "--seed", seed)[1] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_prompt_past_the_context_is_refused(cli, tiny):
+    status, out, err = cli("generate", tiny, "-p", "?" * 50, "--context=32")
+    assert (status, out, "no room in the context of 32" in err) == (2, "", True)
+
+
+def test_chat_remembers_until_it_is_reset(cli, tiny, monkeypatch):
+    stdin(monkeypatch, b"hi\nhi\n" + b"?" * 3000 + b"\n/reset\nhi\n/quit\nunread\n")
+    status, _, err = cli("chat", tiny, "-m", "4")
+    assert (status, err.count("reply: 4 tokens"), err.count("no room")) == (2, 3, 1)
+    stdin(monkeypatch, b"hi\n/reset\nhi\n")
+    out = cli("chat", tiny, "-m", "4")[1]
+    assert out == cli("generate", tiny, "-p", "hi", "-m", "4")[1] * 2
+
+
+def test_a_broken_or_missing_chat_template_is_explained(cli, tmp_path, monkeypatch):
+    stdin(monkeypatch, b"hi\n")
+    for template, cause in (
+        ("{% if %}", "chat template failed"),
+        ("{{ 1 // 0 }}", "chat template failed"),
+        ("", "no chat template"),
+    ):
+        status, _, err = cli("chat", write_tiny(tmp_path, "llama", metadata={"tokenizer.chat_template": template}))
+        assert (status, cause in err) == (2, True)

@@ -1,0 +1,82 @@
+"""`hf:` names, through the real client and a stand-in for the Hub on loopback."""
+
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from ..builders import python, write_block
+from .test_blocks import write_shards
+
+OPEN_EACH = """
+import sys, kopitiam_mlx as km
+for name in sys.argv[1:]:
+    try:
+        print("/".join(km.load_weights(name).type_names))
+    except km.KopitiamError as error:
+        print(error)
+"""
+
+
+@pytest.fixture
+def open_each(tmp_path):
+    repo = tmp_path / "repo"
+    (repo / "Q8_0").mkdir(parents=True)
+    for shard in write_shards(repo / "Q8_0"):
+        shard.rename(shard.with_name(shard.name.replace("m-", "m-Q8_0-")))
+    for name in ("m.Q4_K.gguf", "m.Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "a-F16.gguf", "b-F16.gguf"):
+        write_block(repo / name)
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = self.path.partition("?")[0]
+            file = repo / path.removeprefix("/owner/repo/resolve/main/").lstrip("/")
+            listing = [
+                {"type": "file", "path": str(p.relative_to(repo)), "size": 1, "oid": "0"} for p in repo.rglob("*.gguf")
+            ]
+            self.body = json.dumps(listing).encode() if path.startswith("/api/models/owner/repo/tree") else b""
+            self.body = file.read_bytes() if file.is_file() else self.body
+            self.send_response(200 if self.body else 404)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
+            self.send_header("Content-Length", str(len(self.body)))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.body)
+
+    def run(*names, **variables):
+        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
+        return python("-c", OPEN_EACH, *names, env=os.environ | variables).stdout.splitlines()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever).start()
+        yield run
+        hub.shutdown()
+
+
+def test_files_and_quantizations_are_fetched_with_their_shards_and_then_work_offline(open_each):
+    names = [
+        "hf:owner/repo/m.Q4_K.gguf",
+        "hf:owner/repo:q4_k_m",
+        "hf:owner/repo:Q8_0",
+        "hf:owner/repo/Q8_0/m-Q8_0-00002-of-00003.gguf",
+    ]
+    assert open_each(*names) == ["Q8_0/Q8_0/Q8_0"] * 4
+    assert open_each(*names, HF_HUB_OFFLINE="1") == ["Q8_0/Q8_0/Q8_0"] * 4
+
+
+def test_what_cannot_be_fetched_is_explained_in_one_line(open_each):
+    causes = {
+        "hf:owner/repo:Q2_K": "GGUF files are: Q8_0/m-Q8_0-00001-of-00003.gguf",
+        "hf:owner/repo:F16": "any of a-F16.gguf, b-F16.gguf",
+        "hf:owner/repo/gone.gguf": "can't be fetched",
+        "hf:owner/gone:Q8_0": "can't be fetched",
+        "hf:owner": "write hf:owner/repo/file.gguf",
+    }
+    for line, cause in zip(open_each(*causes), causes.values(), strict=True):
+        assert cause in line

@@ -1,0 +1,75 @@
+"""Real SmolLM2 GGUF files, converted from Hugging Face's weights and quantized by llama.cpp, and kept in .cache/."""
+
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+from gguf import MODEL_ARCH, TokenType, get_tensor_name_map
+from huggingface_hub import snapshot_download
+
+from kopitiam_mlx.bench.synthetic import write_gguf
+
+CACHE = Path(__file__).parents[2] / ".cache"
+NAME = "SmolLM2-135M-Instruct"
+
+
+def smollm2(quant):
+    path, partial = CACHE / f"{NAME}-{quant}.gguf", CACHE / f"{quant}.partial"
+    if not path.exists():
+        CACHE.mkdir(exist_ok=True)
+        _convert(partial) if quant == "F16" else _quantize(smollm2("F16"), partial, quant)
+        partial.replace(path)
+    return path
+
+
+def _convert(path):
+    folder = Path(snapshot_download(f"HuggingFaceTB/{NAME}", allow_patterns=["*.json", "model.safetensors"]))
+    config, tokenizer, chat = (
+        json.loads((folder / f"{n}.json").read_text()) for n in ("config", "tokenizer", "tokenizer_config")
+    )
+    names, tensors = get_tensor_name_map(MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
+    half_head = config["hidden_size"] // config["num_attention_heads"] // 2
+    for name, weight in sorted(mx.load(str(folder / "model.safetensors")).items()):
+        values = np.array(weight.astype(mx.float32))
+        if "q_proj" in name or "k_proj" in name:  # GGUF's Llama has RoPE's pairs side by side.
+            values = values.reshape(-1, 2, half_head, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        tensors[names.get_name(name, (".weight",))] = values.astype(np.float16) if values.ndim == 2 else values
+    vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+    metadata = {
+        "llama.context_length": config["max_position_embeddings"],
+        "llama.embedding_length": config["hidden_size"],
+        "llama.feed_forward_length": config["intermediate_size"],
+        "llama.block_count": config["num_hidden_layers"],
+        "llama.attention.head_count": config["num_attention_heads"],
+        "llama.attention.head_count_kv": config["num_key_value_heads"],
+        "llama.attention.layer_norm_rms_epsilon": config["rms_norm_eps"],
+        "llama.rope.freq_base": float(config["rope_theta"]),
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "smollm",
+        "tokenizer.ggml.tokens": sorted(vocabulary, key=vocabulary.get),
+        "tokenizer.ggml.token_type": [
+            int(TokenType.CONTROL if i in special else TokenType.NORMAL) for i in range(len(vocabulary))
+        ],
+        "tokenizer.ggml.merges": tokenizer["model"]["merges"],
+        "tokenizer.ggml.bos_token_id": config["bos_token_id"],
+        "tokenizer.ggml.eos_token_id": config["eos_token_id"],
+        "tokenizer.chat_template": chat["chat_template"],
+    }
+    write_gguf(path, "llama", tensors, metadata)
+
+
+def _quantize(source, target, quant):
+    import llama_cpp
+
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{quant}")
+    if llama_cpp.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp couldn't quantize to {quant}")
+
+
+if __name__ == "__main__":
+    print(smollm2(sys.argv[1]))
