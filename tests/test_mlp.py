@@ -135,8 +135,15 @@ def test_mlx_gradients_are_right(types):
 
 def test_cpu_gradients_raise_and_are_never_zero():
     block, x, weight = km.GatedMLP(random_block(), "cpu"), normal(2, 64), normal(64, 64)
+    block(x)  # Nothing that a plain call leaves behind may let a gradient through.
+
+    def evaluated_first(x):
+        mx.eval(doubled := 2 * x)
+        return block(doubled)
+
     for function, argument in (
         (block, x),
+        (evaluated_first, x),
         (block.gate_proj, x),
         (lambda w: km.swiglu_mlp(x, w, weight, weight, backend="cpu"), weight),
     ):

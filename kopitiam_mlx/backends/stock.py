@@ -5,6 +5,7 @@ Products take x `[tokens, columns]` and return float32 `[tokens, rows]`, so that
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import mlx.core as mx
 
@@ -65,7 +66,7 @@ def holds_exactly(matrix: PackedMatrix) -> bool:
     return matrix.is_affine or matrix.is_mxfp4 or not isinstance(matrix.form, Coded)
 
 
-def _quantized_operands(matrix: PackedMatrix, dtype: mx.Dtype) -> tuple[list[mx.array], dict]:
+def _quantized_operands(matrix: PackedMatrix, dtype: mx.Dtype) -> tuple[list[Any], dict[str, Any]]:
     if matrix.is_mxfp4:
         return [matrix.codes, matrix.side], {"mode": "mxfp4", "group_size": 32, "bits": 4}
     return [matrix.codes, *matrix.affine(dtype)], {"group_size": 32, "bits": matrix.form.bits}
@@ -105,7 +106,7 @@ def routed_product(matrix: PackedMatrix, x: mx.array, experts: mx.array, count: 
     if matrix.is_affine or matrix.is_mxfp4:
         operands, options = _quantized_operands(matrix, mx.float32)
         stacks = (operand.reshape(count, rows, -1) for operand in operands)
-        return _scaled(matrix, mx.gather_qmm(x, *stacks, rhs_indices=experts, **options))[:, 0]
+        return _scaled(matrix, mx.gather_qmm(x, *stacks, **options | {"rhs_indices": experts}))[:, 0]
     step = max(SLAB_WEIGHTS // (rows * matrix.columns), 1)
     results: list[mx.array] = []
     for start in range(0, len(x), step):

@@ -86,7 +86,7 @@ class _Runner:
         return self.seconds[known] * length / known
 
 
-def _evaluated(call: Call) -> Any:
+def evaluated(call: Call) -> Any:
     result = call()
     if isinstance(result, mx.array):
         mx.eval(result)
@@ -142,7 +142,7 @@ class BlockRun:
                 continue
             try:
                 calls = runner.contender.calls(runner.copies, self._input(length))
-                output = _evaluated(calls[0])
+                output = evaluated(calls[0])
             except UnsupportedError as error:
                 row.results.append(Result(name, "skipped", str(error)))
             except (RuntimeError, ValueError) as error:
@@ -167,7 +167,7 @@ class BlockRun:
 
     def _subjects(self, runner: _Runner, calls: list[Call], result: Result) -> list[Subject]:
         rotation = itertools.cycle(calls)
-        latency = Subject(lambda: _evaluated(next(rotation)), samples=result.samples)
+        latency = Subject(lambda: evaluated(next(rotation)), samples=result.samples)
         if self.sampler.seconds(latency.run) > QUEUE_BELOW_SECONDS:
             return [latency]
         for _ in calls:  # A copy's first call at a length may prepare something.
@@ -195,6 +195,6 @@ class BlockRun:
     def _try_length(self, runner: _Runner, length: int) -> None:
         try:
             call = runner.contender.calls(runner.copies[:1], self._input(length))[0]
-            runner.seconds[length] = min(self.sampler.seconds(lambda: _evaluated(call)) for _ in range(2))
+            runner.seconds[length] = min(self.sampler.seconds(lambda: evaluated(call)) for _ in range(2))
         except (UnsupportedError, RuntimeError, ValueError):
             return  # If this length is asked for, its row says what is the matter.

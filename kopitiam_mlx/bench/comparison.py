@@ -57,7 +57,8 @@ def compare(old: Report, new: Report, threshold: float) -> Comparison:
     if earlier.keys() != later.keys():
         only_old, only_new = len(earlier.keys() - later.keys()), len(later.keys() - earlier.keys())
         differences.append(
-            f"The work differs in shape, type, length or contenders. Not compared: {only_old} old and {only_new} new results."
+            "The work differs in shape, type, length or contenders. "
+            f"Not compared: {only_old} old and {only_new} new results."
         )
     changes = []
     for key, (workload, row, result) in later.items():

@@ -78,7 +78,9 @@ def _line(workload: Workload, row: Row, entrant: Entrant, result: Result, best: 
     }
     floors = {bound: amount / rate for bound, (amount, name) in needs.items() if amount and (rate := limit(row, name))}
     bound_by = max(floors, key=floors.__getitem__, default=None)
-    speedup = best and (Estimate(1, 1, 1) if best is result else statistics.ratio(best.samples, result.samples))
+    speedup = None
+    if best:
+        speedup = Estimate(1, 1, 1) if best is result else statistics.ratio(best.samples, result.samples)
     return Line(
         row,
         entrant,

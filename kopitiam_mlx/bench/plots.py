@@ -28,6 +28,7 @@ _COLOURS = {
     "numpy": "#777777",
     "llama.cpp": "#D55E00",
 }
+_BELOW: Any = "outside lower center"  # Matplotlib's type stubs lack it.
 _MARKERS = "osD^v<>P"
 _STYLE = {
     "svg.fonttype": "none",
@@ -57,7 +58,7 @@ def _svg(report: Report, panels: list[tuple[Workload, list[Line]]], draw: Callab
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The viewer's fonts draw the text.
         figure = Figure((width * columns, height * rows + 0.6), layout="constrained")
-        legend = {}
+        legend: dict[str, Any] = {}
         for index, (workload, lines) in enumerate(panels):
             axes = figure.add_subplot(rows, columns, index + 1)
             name = textwrap.shorten(printable(prose.title(workload)), int(width * 13), placeholder="...")
@@ -66,9 +67,7 @@ def _svg(report: Report, panels: list[tuple[Workload, list[Line]]], draw: Callab
             )
             draw(axes, lines)
             legend |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
-        figure.legend(
-            legend.values(), legend, loc="outside lower center", ncols=min(len(legend), 4 * columns), frameon=False
-        )
+        figure.legend(legend.values(), legend, loc=_BELOW, ncols=min(len(legend), 4 * columns), frameon=False)
         figure.suptitle(
             printable(prose.heading(report)[0]) + " (partial run)" * report.partial, fontsize=9, color="#555555"
         )

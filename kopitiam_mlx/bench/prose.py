@@ -67,7 +67,7 @@ def timing_cells(line: Line, first_of_row: bool) -> list[list[str]]:
         speedup = (
             "best peer"
             if is_baseline
-            else f"{line.speedup.value:.{2 if line.speedup.value < 9.995 else 1}f}x{percent_spread(line.speedup)}"
+            else f"{line.speedup.value:.{3 if line.speedup.value < 0.1 else 2 if line.speedup.value < 9.995 else 1}f}x{percent_spread(line.speedup)}"
         )
     flags = "~" if line.drift else "!" if line.noisy else ""
     cells = [
@@ -136,7 +136,8 @@ def remarks(workload: Workload, lines: list[Line]) -> list[str]:
         )
     if over := [f"{line.entrant.name} at {row_label(line.row)}" for line in lines if round(line.share or 0, 2) > 1]:
         found.append(
-            f"Fault in the method: over 100% of the limit for {', '.join(over)}. The weights stayed in cache, or the limit's probe ran slow."
+            f"Fault in the method: over 100% of the limit for {', '.join(over)}. "
+            "The weights stayed in cache, or the limit's probe ran slow."
         )
     return found
 

@@ -134,8 +134,10 @@ def write_gguf(
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
-        kind = None if isinstance(tensor, np.ndarray) else gguf.GGMLQuantizationType[tensor.type_name]
-        writer.add_tensor_info(name, tensor.shape, getattr(tensor, "dtype", np.dtype(np.float32)), tensor.nbytes, kind)
+        stored = None if isinstance(tensor, np.ndarray) else gguf.GGMLQuantizationType[tensor.type_name]
+        writer.add_tensor_info(
+            name, tensor.shape, getattr(tensor, "dtype", np.dtype(np.float32)), tensor.nbytes, stored
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()

@@ -34,6 +34,10 @@ def _print_timings(workload: Workload, rows: list[list[str]], console: Console) 
         index: max(len(cells[index]) for cells in (prose.TIMING_COLUMNS, *(rows if index < 2 else timed)))
         for index in used
     }
+    for spare in map(prose.TIMING_COLUMNS.index, ("GFLOP/s", "GB/s")):  # They follow from the time, and are in the CSV.
+        if spare in used and sum(widths.values()) + len(used) - 1 > console.width:
+            used.remove(spare)
+            del widths[spare]
     gap = "  " if sum(widths.values()) + 2 * (len(used) - 1) <= console.width else " "
 
     def laid_out(cells: list[str]) -> str:

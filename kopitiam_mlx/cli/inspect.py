@@ -44,9 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
     if rows:
         columns = ("layers", "shape", "gate", "up", "down", "on disk", "in memory")
         console.print(table(columns, rows, right=columns[1:]), "", sep="\n")
-        console.print(
-            f"The blocks take {byte_size(found['file_bytes'])} on disk and {byte_size(found['memory_bytes'])} in memory."
-        )
+        on_disk, in_memory = byte_size(found["file_bytes"]), byte_size(found["memory_bytes"])
+        console.print(f"The blocks take {on_disk} on disk and {in_memory} in memory.")
     for problem in found["unsupported"][:MOST_PROBLEMS_SHOWN]:
         console.print(plain(f"Unsupported: {problem}", "yellow"))
     if (more := len(found["unsupported"]) - MOST_PROBLEMS_SHOWN) > 0:

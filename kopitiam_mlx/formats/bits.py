@@ -8,7 +8,7 @@ def span(block: Address, start: int, size: int) -> Value:
 
 
 def fields(packed: Value, width: int, run: int = 1) -> Value:
-    """Split bytes into fields of `width` bits. Each `run` bytes give their lowest fields, then their next, and so on."""
+    """Split bytes into fields of `width` bits. Each `run` bytes give their lowest fields, then their next."""
     return interleaved([packed >> shift & 2**width - 1 for shift in range(0, 8, width)], run)
 
 

@@ -15,7 +15,7 @@ E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 class Dense:
     """Plain floating-point weights."""
 
-    dtype: Literal["float32", "float16", "bfloat16"]
+    dtype: str  # float32, float16 or bfloat16
 
     @property
     def bits(self) -> int:

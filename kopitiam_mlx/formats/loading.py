@@ -1,6 +1,6 @@
 """The one routine that turns any type's bytes into any backend's layout, in compiled code on several threads."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
@@ -18,7 +18,7 @@ SLAB_BYTES = 1 << 18
 MAX_LOADERS = 8
 
 
-class Sink(Protocol):
+class Sink(Hashable, Protocol):
     """A layout. It must be hashable, with a stable `repr`, because the compiled routine is cached by it."""
 
     def store(self, parts: Parts, row: Value, column: Value, columns: Value, targets: Sequence[Address]) -> None:

@@ -13,12 +13,13 @@ import numpy as np
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
 from ..backends.base import dtype_name
-from ..backends.cpu import attention, chunks, token_steps
+from ..backends.cpu import attention, token_steps
 from ..backends.cpu.bridge import to_numpy
 from ..backends.cpu.linear import MAX_TOKENS, product_steps, tiling
 from ..backends.cpu.memory import scratch
 from ..backends.cpu.panels import STEP
 from ..backends.cpu.programs import Call, Program, Step, lock
+from ..backends.cpu.rows import chunks
 from ..errors import InputError
 from .description import Description, Layer
 

@@ -1,6 +1,6 @@
 """Generating replies, keeping the cache from one turn of a chat to the next."""
 
-import os
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +39,8 @@ class Replier:
     def reply(self, prompt: list[int]) -> Iterator[Any]:
         """mlx-lm's responses. Only the part of the prompt that isn't in the cache is run."""
         room = reply_room(len(prompt), self.model.description.context, self.max_tokens)
-        kept = len(os.path.commonprefix([self._cached, prompt[:-1]]))  # type: ignore[list-item]
+        matches = (cached == new for cached, new in zip(self._cached, prompt[:-1], strict=False))
+        kept = sum(itertools.takewhile(bool, matches))
         if kept and can_trim_prompt_cache(self._cache):
             trim_prompt_cache(self._cache, self._cache[0].offset - kept)
         else:

@@ -27,7 +27,7 @@ _RESERVED_TEMPLATE_ARGUMENTS = {
     *("chat_template", "conversation", "tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 }
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("model", "adapter_path", "draft_model", "chat_template", "kv_bits", "prompt_cache_bytes")),
     **dict.fromkeys(("pipeline", "trust_remote_code"), False),
     "chat_template_args": {},

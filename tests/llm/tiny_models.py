@@ -1,7 +1,10 @@
 """A tiny random model of each architecture, with its quirks."""
 
+import itertools
+
 import mlx.core as mx
 import numpy as np
+from mlx_lm.models.cache import make_prompt_cache
 
 from kopitiam_mlx.bench.model_reference import ReferenceBackend
 from kopitiam_mlx.bench.presets import Preset
@@ -12,7 +15,10 @@ from kopitiam_mlx.llm.model import build_model
 
 HIDDEN, FFN, HEADS, KEY_HEADS, VOCABULARY, CONTEXT = 64, 96, 4, 2, 300, 2048
 IDS = mx.array(np.random.default_rng(0).integers(VOCABULARY - 1, size=(1, 40)))
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 512}
 # The architecture, its head size, and its settings.
 VARIANTS = {
@@ -107,10 +113,6 @@ def reference_logits(path, ids=IDS):
 
 def cached_logits(model, ids=IDS, prompt=30, cache=None):
     """A prompt, then three tokens at once, then one at a time."""
-    from mlx_lm.models.cache import make_prompt_cache
-
     cache = cache or make_prompt_cache(model)
     cuts = [0, prompt, *range(prompt + 3, ids.shape[1] + 1)]
-    return mx.concatenate(
-        [model(ids[:, start:stop], cache=cache) for start, stop in zip(cuts, cuts[1:], strict=False)], axis=1
-    )
+    return mx.concatenate([model(ids[:, start:stop], cache=cache) for start, stop in itertools.pairwise(cuts)], axis=1)

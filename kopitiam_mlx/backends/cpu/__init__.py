@@ -1,6 +1,6 @@
 """The `cpu` backend: vector kernels, compiled by Numba, on all cores."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
@@ -10,59 +10,10 @@ from ...formats.matrix import QuantizedMatrix
 from ..base import Backend, Linear, Operation, RoutedOperation, Weight
 from . import instruction_sets
 from .bridge import as_matrix, to_numpy, without_gradient
-from .linear import MAX_TOKENS, PanelMatrix, block_steps, product_steps, tiling
+from .linear import PanelMatrix, block_steps, product_steps
 from .panels import STEP
-from .programs import Program, Step, lock
-from .memory import scratch
-
-MakeSteps = Callable[[np.ndarray, int, np.ndarray], list[Step]]
-
-
-class RowFunction:
-    """A function from `[tokens, columns]` to `[tokens, rows]`, with a program for each number of tokens."""
-
-    def __init__(self, matrices: Sequence[PanelMatrix], make_steps: MakeSteps) -> None:
-        self.matrices = matrices
-        self.make_steps = make_steps
-        self._programs: dict[int, tuple[Program, np.ndarray, np.ndarray, np.ndarray]] = {}
-
-    def __call__(self, x: mx.array) -> mx.array:
-        return _call_without_gradient(x, self)
-
-    def run(self, x: np.ndarray) -> np.ndarray:
-        """The float32 result, which may be scratch memory: hold the lock until it has been read."""
-        if len(x) > MAX_TOKENS:
-            result = np.empty((len(x), self.matrices[-1].rows), np.float32)
-            for part in chunks(len(x)):
-                result[part] = self.run(x[part])
-            return result
-        program, source, padding, result = self._programs.get(len(x)) or self._prepare(len(x))
-        source[:] = x
-        if padding.size:
-            padding[:] = 0
-        program.run()
-        return result
-
-    def _prepare(self, tokens: int) -> tuple[Program, np.ndarray, np.ndarray, np.ndarray]:
-        first, last = self.matrices[0], self.matrices[-1]
-        tile, padded = tiling(tokens, self.matrices)
-        x, out = scratch("x", (padded, first.steps * STEP)), scratch("out", (padded, last.tasks * STEP))
-        program = Program(self.make_steps(x, tile, out))
-        self._programs[tokens] = program, x[:tokens, : first.columns], x[:, first.columns :], out[:tokens, : last.rows]
-        return self._programs[tokens]
-
-
-@without_gradient
-def _call_without_gradient(x: mx.array, function: RowFunction) -> mx.array:
-    rows = to_numpy(x).reshape(-1, x.shape[-1])
-    with lock:
-        return mx.array(function.run(rows).reshape(*x.shape[:-1], -1), x.dtype)
-
-
-def chunks(tokens: int, most: int = MAX_TOKENS) -> Iterator[slice]:
-    """Nearly equal runs, in whole tiles, so that no short remainder reads all the weights again."""
-    size = min(-(-tokens // (-(-tokens // most) * 12)) * 12, most)
-    return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))
+from .programs import Program, lock
+from .rows import RowFunction
 
 
 class CpuLinear(Linear):
@@ -119,7 +70,9 @@ class Experts:
         self.blocks = blocks
 
     def __call__(self, x: mx.array, experts: mx.array) -> mx.array:
-        return without_gradient(lambda x, experts: mx.array(self.run(to_numpy(x), to_numpy(experts))))(x, experts)
+        return without_gradient(
+            lambda x, experts: mx.array(self.run(to_numpy(x.astype(mx.float32)), to_numpy(experts)))
+        )(x, experts)
 
     def run(self, x: np.ndarray, experts: np.ndarray) -> np.ndarray:
         """Each expert runs once, on all the tokens that chose it."""

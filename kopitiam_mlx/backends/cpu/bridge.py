@@ -1,5 +1,7 @@
 """Crossing between MLX arrays and the memory that CPU kernels work on."""
 
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -27,6 +29,13 @@ def to_numpy(array: mx.array) -> np.ndarray:
     return np.left_shift(bits, 16, dtype=np.uint32).view(np.float32)
 
 
+def row_bytes(rows: np.ndarray, dtype: mx.Dtype) -> np.ndarray:
+    """The way back from `to_numpy`: each row's bytes in an MLX array of this dtype."""
+    if dtype != mx.bfloat16:
+        return rows.view(np.uint8)
+    return np.frombuffer(mx.array(np.ascontiguousarray(rows), dtype), np.uint8).reshape(len(rows), -1)  # type: ignore[call-overload]
+
+
 def as_matrix(weight: mx.array) -> QuantizedMatrix:
     if weight.dtype == mx.bfloat16:
         return QuantizedMatrix.from_bytes("weight", "BF16", to_numpy(weight.view(mx.uint16)))
@@ -37,10 +46,48 @@ def as_matrix(weight: mx.array) -> QuantizedMatrix:
 
 def without_gradient(function: Callable[..., mx.array]) -> Callable[..., mx.array]:
     """MLX can't see through the kernels, and would take their gradient to be zero."""
-    wrapped: Any = mx.custom_function(function)
-    wrapped.vjp(_refuse_gradient)
-    wrapped.jvp(_refuse_gradient)
-    return wrapped
+    guarded: Any = mx.custom_function(function)
+    guarded.vjp(_refuse_gradient)
+    guarded.jvp(_refuse_gradient)
+
+    def call(*arguments: Any) -> mx.array:
+        # The guard leaves an operation pending, which costs half as much as a small block. Most calls need none.
+        traced = any(isinstance(argument, mx.array) and _may_be_traced(argument) for argument in arguments)
+        return (guarded if traced or not _tracing_shows() else function)(*arguments)
+
+    return call
+
+
+_probe_runs = threading.local()
+
+
+@functools.partial(mx.compile, shapeless=True)
+def _probe(array: mx.array) -> mx.array:
+    _probe_runs.ran = True
+    return array
+
+
+def _may_be_traced(array: mx.array) -> bool:
+    """A compiled function runs its Python again when it is given an array that a transformation is tracing."""
+    _probe_runs.ran = False
+    _probe(array)
+    return _probe_runs.ran
+
+
+@functools.cache
+def _tracing_shows() -> bool:
+    """Whether this version of MLX still behaves as `_may_be_traced` assumes."""
+    seen, sample = [], mx.array([1.0])
+
+    def observe(array: mx.array) -> mx.array:
+        seen.append(_may_be_traced(array))
+        return array.sum()
+
+    observe(sample)
+    for _ in range(2):
+        mx.grad(observe)(sample)
+        mx.jvp(observe, [sample], [sample])
+    return all(seen[1:])
 
 
 def _refuse_gradient(*_: Any) -> NoReturn:

@@ -1,8 +1,8 @@
 """Reading weights back out of a panel's records, in registers."""
 
 from ...formats.form import Coded, Dense
-from .panels import STEP, Layout
 from ...jit.vectors import F32, I8, I16, I32, Address, Value
+from .panels import STEP, Layout
 
 
 def dense_column(layout: Layout, record: Address, column: Value | int) -> Value:

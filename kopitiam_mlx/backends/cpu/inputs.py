@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from ...activations import Activation
 from ...formats.form import Dense
-from .panels import STEP, Layout
 from ...jit.vectors import F32, I8, I32, Address, Code, Value, exp, rounded
+from .instruction_sets import InstructionSet
+from .panels import STEP, Layout
 
 SCALE_AT, SUMS_AT = STEP, STEP + 4
 _LEAST_PEAK = 0x04000000  # 2**-119 as bits: the smallest peak whose reciprocal, times 127, is finite
@@ -45,6 +46,23 @@ class Encoding:
         for index, group in enumerate(whole.split(STEP // self.group)):
             total = group.sum()
             (target + (SUMS_AT + 4 * index)).store(total.to(F32) * scale if self.has_min else total * -self.offset)
+
+
+def convert_rows(
+    code: Code,
+    spec: tuple[InstructionSet, str, str],
+    token: Value,
+    thread: Value,
+    *,
+    x: Address,
+    out: Address,
+    width: Value,
+) -> None:
+    """One task for each token, from one float dtype to another."""
+    isa, source, target = spec
+    with code.range((token + 1) * width, token * width, STEP) as index:
+        values = isa.load_floats(x + index * (Dense(source).bits // 8), source, STEP)
+        isa.store_floats(out + index * (Dense(target).bits // 8), target, values)
 
 
 def encode_rows(

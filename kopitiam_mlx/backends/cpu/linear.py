@@ -11,8 +11,8 @@ from ...formats.matrix import QuantizedMatrix
 from ...threads import MAX_THREADS
 from . import inputs, products
 from .instruction_sets import InstructionSet
-from .panels import STEP, Layout, pack, whole_steps
 from .memory import aligned_zeros, scratch
+from .panels import STEP, Layout, pack, whole_steps
 from .programs import Call, Step
 
 MAX_TOKENS = 240  # At a time. Bounds scratch memory, and every tile size up to 6, and 8, 10 and 12, divides it.
@@ -63,7 +63,8 @@ def tiling(tokens: int, matrices: Sequence[PanelMatrix]) -> tuple[int, int]:
 
 def _encoded(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix]) -> tuple[Step, list[np.ndarray]]:
     """The step that encodes x once for each encoding that the matrices need, and each matrix's input."""
-    steps, buffers = matrices[0].steps, {}
+    steps = matrices[0].steps
+    buffers: dict[inputs.Encoding, np.ndarray] = {}
     for encoding in (matrix.encoding for matrix in matrices):
         if encoding not in buffers:
             buffers[encoding] = scratch(f"input {len(buffers)}", (len(x), steps * encoding.step_bytes), np.uint8)

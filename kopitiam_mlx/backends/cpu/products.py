@@ -2,11 +2,11 @@
 
 from ...formats.form import Coded, Dense
 from ...jit.compiler import Float
+from ...jit.vectors import F32, I8, I32, Address, Code, Value, Variable
 from .decoding import CodedRecord, dense_column
 from .inputs import SCALE_AT, SUMS_AT, Encoding
 from .memory import CACHE_LINE
 from .panels import STEP, Layout
-from ...jit.vectors import F32, I8, I32, Address, Code, Value, Variable
 
 STREAM_AHEAD = 6144  # Bytes. Enough to cover memory's latency at one core's share of its bandwidth.
 DENSE_UNROLL = 2

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...jit.compiler import Float, Kernel, compiled, parameters
 from ...threads import thread_count
 from . import scheduler
-from ...jit.compiler import Float, Kernel, compiled, parameters
 from .instruction_sets import available
 from .memory import aligned_zeros
 

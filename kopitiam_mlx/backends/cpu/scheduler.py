@@ -7,9 +7,9 @@ task is claimed by swapping it, so a worker that was paused for any length of ti
 
 import time
 
+from ...jit.vectors import I32, Address, Code, Value, Variable
 from ...threads import MAX_THREADS
 from .instruction_sets import InstructionSet
-from ...jit.vectors import I32, Address, Code, Value, Variable
 
 # A program has one row of words for each call. A step's first row also says how many calls and tasks it has.
 ENTRY, CALLS, TASKS, ARGUMENTS, ROW_WORDS = 0, 1, 2, 3, 32
@@ -32,9 +32,8 @@ def lead(
         leave_if(row >= stop)
         tasks = code.address(row).word(TASKS)
         alone = tasks.equals(1) | mailbox.word(THREADS).equals(1)
-        with code.when(alone):
-            with code.range(tasks) as each:
-                _run_task(code, row, each, thread)
+        with code.when(alone), code.range(tasks) as each:
+            _run_task(code, row, each, thread)
         with code.when(alone ^ 1):
             threads, finished = mailbox.word(THREADS), mailbox.word(FINISHED)
             (mailbox + 8 * ROW).store(row)

@@ -33,7 +33,7 @@ def isa(request, monkeypatch):
         monkeypatch.setenv("KOPITIAM_ISA", request.param)
     else:
         monkeypatch.setattr(instruction_sets, "chosen", lambda: INSTRUCTION_SETS["arm-dot"])
-        for module in (cpu, cpu_decoder):
+        for module in (cpu, cpu.rows, cpu_decoder):
             monkeypatch.setattr(module, "Program", cross.EmulatedProgram)
 
 
@@ -66,7 +66,7 @@ def test_the_largest_codes_and_inputs_do_not_saturate(isa, name, byte):
 @pytest.mark.parametrize("tokens", [1, 2, 5, 11, 33])
 def test_the_block_is_right_at_every_tile_size(isa, tokens):
     assert_right(km.GatedMLP(random_block(("Q4_0", "Q4_1", "Q6_K"), 96, 256, "gelu"), "cpu"), normal(tokens, 96))
-    assert_right(km.GatedMLP(random_block(("F16", "BF16", "F32"), 50, 70), "cpu"), normal(tokens, 50))
+    assert_right(km.GatedMLP(random_block(("F16", "BF16", "F32"), 50, 70), "cpu"), normal(tokens, 50, dtype=mx.float16))
 
 
 def test_rows_are_looked_up(isa):

@@ -11,7 +11,7 @@ import kopitiam_mlx as km
 from kopitiam_mlx.backends.cpu import linear
 from kopitiam_mlx.threads import thread_count
 
-from ...builders import REAL_LAYER, assert_right, normal, python, random_block
+from ...builders import DTYPES, REAL_LAYER, assert_right, normal, python, random_block
 
 RUN_REAL_LAYER = f"""
 import kopitiam_mlx as km, mlx.core as mx
@@ -73,10 +73,11 @@ def test_the_thread_count_follows_affinity_unless_it_is_set(monkeypatch):
         thread_count()
 
 
-def test_scratch_does_not_grow_with_length():
-    block = km.GatedMLP(random_block(), "cpu")
-    assert_right(block, normal(32_768, 64))
-    assert max(block.operation._programs) <= linear.MAX_TOKENS
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_scratch_does_not_grow_with_length(dtype):
+    block = km.GatedMLP(random_block("F16", 50, 70), "cpu")
+    assert_right(block, normal(2, 16_384, 50, dtype=dtype))
+    assert max(block.operation._programs)[0] <= linear.MAX_TOKENS
 
 
 def test_a_ragged_width_is_not_spoiled_by_what_ran_before():
@@ -101,6 +102,10 @@ def test_kernels_are_cached_for_each_cpu_and_a_bad_cache_does_no_harm(tmp_path):
 
 
 def test_kernels_run_when_no_folder_can_hold_the_cache():
-    refuse = "import numba.core.caching as c\ndef refuse(self): raise PermissionError\nc._CacheLocator.ensure_cache_path = refuse\n"
+    refuse = """
+from numba.core.caching import _CacheLocator
+def refuse(self): raise PermissionError
+_CacheLocator.ensure_cache_path = refuse
+"""
     finished = python("-c", refuse + RUN_REAL_LAYER)
     assert (finished.returncode, finished.stderr.count("compiling kernels")) == (0, 1)

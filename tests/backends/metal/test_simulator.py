@@ -118,12 +118,12 @@ template <bool C, class T, class U> using ConditionalType = metal::conditional<C
     return prelude + loader.replace("#pragma once", "") + quantized
 
 
-SIMD_POSITION = "simdgroup_index_in_threadgroup, thread_index_in_simdgroup"
+GROUP, LANE = "threadgroup_position_in_grid", "simdgroup_index_in_threadgroup, thread_index_in_simdgroup"
 MLX_CALLS = {
-    "qmv": f"qmv_fast_impl<float, 32, BITS, false>(w, s, b, x, y, K, N, threadgroup_position_in_grid, {SIMD_POSITION});",
+    "qmv": f"qmv_fast_impl<float, 32, BITS, false>(w, s, b, x, y, K, N, {GROUP}, {LANE});",
     "qmm": f"""threadgroup float xs[32 * 36]; threadgroup float ws[32 * 36];
         qmm_t_impl<float, 32, BITS, false>(
-            w, s, b, x, y, xs, ws, K, N, M, K, threadgroup_position_in_grid, thread_index_in_threadgroup, {SIMD_POSITION});""",
+            w, s, b, x, y, xs, ws, K, N, M, K, {GROUP}, thread_index_in_threadgroup, {LANE});""",
 }
 
 

@@ -1,0 +1,20 @@
+import itertools
+
+import pytest
+
+from kopitiam_mlx.bench.block_run import copy_count, evaluated
+from tests.builders import expected, normal, worst_error
+
+
+@pytest.mark.parametrize("name", ["metal", "cpu", "llama.cpp", "llama.cpp:pack", "llama.cpp:gpu"])
+@pytest.mark.parametrize("tokens", [1, 8, 256])
+@pytest.mark.parametrize("quant", ["Q4_K", "Q6_K", "Q8_0"])
+def test_calling_a_block(benchmark, contender, quant, tokens, name):
+    entrant = contender(name, quant)
+    x = normal(tokens, entrant.weights.hidden)
+    calls = entrant.calls([entrant.load() for _ in range(copy_count(entrant, rotate=True))], x)
+    wanted = expected(x[:8], entrant.weights)
+    assert all(worst_error(call()[:8], wanted) <= entrant.error_limit for call in calls)
+    rotation = itertools.cycle(calls)
+    benchmark.group = f"call {quant}, {tokens} tokens"
+    benchmark(lambda: evaluated(next(rotation)))
