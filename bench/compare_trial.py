@@ -9,7 +9,12 @@ PAIRS = 20
 BENCH = ("bench", "--contenders", "cpu,llama.cpp")
 # Runs the command with every call of the block stretched by a factor.
 STRETCHED = """
-import sys, time
+import os, sys, time
+if float(sys.argv[1]) > 1:
+    # Otherwise the workers would sleep in the added time, and waking them would add more than the factor.
+    os.environ["NUMBA_CACHE_DIR"] = os.path.dirname(sys.argv[-1])
+    from kopitiam_mlx.backends.cpu import scheduler
+    scheduler.LINGER_NS = 5_000_000
 from kopitiam_mlx import GatedMLP
 from kopitiam_mlx.cli import main
 call = GatedMLP.__call__

@@ -105,8 +105,9 @@ def routed_product(matrix: PackedMatrix, x: mx.array, experts: mx.array, count: 
     rows, x = matrix.rows // count, x.astype(mx.float32)[:, None]
     if matrix.is_affine or matrix.is_mxfp4:
         operands, options = _quantized_operands(matrix, mx.float32)
-        stacks = (operand.reshape(count, rows, -1) for operand in operands)
-        return _scaled(matrix, mx.gather_qmm(x, *stacks, **options | {"rhs_indices": experts}))[:, 0]
+        stacks = [operand.reshape(count, rows, -1) for operand in operands]
+        options["rhs_indices"] = experts
+        return _scaled(matrix, mx.gather_qmm(x, *stacks, **options))[:, 0]
     step = max(SLAB_WEIGHTS // (rows * matrix.columns), 1)
     results: list[mx.array] = []
     for start in range(0, len(x), step):

@@ -1,5 +1,6 @@
 """What changed between two reports."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 from . import statistics
@@ -60,19 +61,26 @@ def compare(old: Report, new: Report, threshold: float) -> Comparison:
             "The work differs in shape, type, length or contenders. "
             f"Not compared: {only_old} old and {only_new} new results."
         )
-    changes = []
+    changes, pairs = [], defaultdict(list)
     for key, (workload, row, result) in later.items():
         if key in earlier and earlier[key][2].status == "ok" and result.status != "skipped":
-            ratio = statistics.ratio(result.samples, earlier[key][2].samples) if result.status == "ok" else None
             ours = next(entrant.ours for entrant in workload.entrants if entrant.name == result.contender)
-            verdict = _verdict(ratio, threshold) if ratio else result.status
+            ratio, verdict = None, str(result.status)
+            if result.status == "ok":
+                pairs[workload.name, result.contender, ours].append((result.samples, earlier[key][2].samples))
+                ratio = statistics.ratio(result.samples, earlier[key][2].samples)
+                verdict = _verdict(ratio, threshold, clear_by=threshold)
             changes.append(Change(workload.name, row_label(row), result.contender, ours, ratio, verdict))
+    # Among many lengths one will stray by chance, so each must be clear of the threshold. Their mean is far steadier.
+    for (name, contender, ours), samples in pairs.items():
+        ratio = statistics.mean_ratio(samples)
+        changes.append(Change(name, "all", contender, ours, ratio, _verdict(ratio, threshold, clear_by=0)))
     return Comparison(differences, changes)
 
 
-def _verdict(ratio: Estimate, threshold: float) -> str:
+def _verdict(ratio: Estimate, threshold: float, clear_by: float) -> str:
     if ratio.value > 1 + threshold:
-        return "slower" if ratio.low > 1 + threshold / 2 else "unsure"
+        return "slower" if ratio.low > 1 + clear_by else "unsure"
     if ratio.value < 1 / (1 + threshold):
-        return "faster" if ratio.high < 1 / (1 + threshold / 2) else "unsure"
+        return "faster" if ratio.high < 1 / (1 + clear_by) else "unsure"
     return "same"

@@ -55,20 +55,21 @@ def subtitle(workload: Workload) -> str:
     return f"{what} {shape}, {'/'.join(workload.types)}, {workload.activation}, {workload.dtype}"
 
 
+def _speedup(line: Line) -> str:
+    if line.speedup is None:
+        return ""
+    if line.baseline == line.entrant.name:
+        return "best peer"
+    decimals = 3 if line.speedup.value < 0.1 else 2 if line.speedup.value < 9.995 else 1
+    return f"{line.speedup.value:.{decimals}f}x{percent_spread(line.speedup)}"
+
+
 def timing_cells(line: Line, first_of_row: bool) -> list[list[str]]:
     """The line's cells, and those of its queued timing. One that wasn't timed has a remark as its third and last."""
     result, start = line.result, [row_label(line.row) if first_of_row else "", line.entrant.name]
     if line.time is None:
         error = "not finite" if result.error is None else f"{result.error:.1e}, over {result.error_limit or 0:.0e}"
         return [[*start, f"WRONG: error {error}" if result.status == "wrong" else f"{result.status}: {result.note}"]]
-    speedup = ""
-    if line.speedup:
-        is_baseline = line.baseline == line.entrant.name
-        speedup = (
-            "best peer"
-            if is_baseline
-            else f"{line.speedup.value:.{3 if line.speedup.value < 0.1 else 2 if line.speedup.value < 9.995 else 1}f}x{percent_spread(line.speedup)}"
-        )
     flags = "~" if line.drift else "!" if line.noisy else ""
     cells = [
         *start,
@@ -76,7 +77,7 @@ def timing_cells(line: Line, first_of_row: bool) -> list[list[str]]:
         flags + percent_spread(line.time),
         *map(number, (line.tokens_per_second, line.gflops, line.gigabytes_per_second)),
         "" if line.share is None or not line.bound_by else f"{line.share:.0%} {line.bound_by[0]}",
-        speedup,
+        _speedup(line),
         "" if result.error is None else f"{result.error:.0e}".replace("e-0", "e-"),
     ]
     if not line.queued:

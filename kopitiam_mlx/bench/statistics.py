@@ -35,13 +35,19 @@ def median(samples: Sequence[float]) -> Estimate:
 
 
 def ratio(numerator: Sequence[float], denominator: Sequence[float]) -> Estimate:
-    """The ratio of medians, with a percentile bootstrap that is seeded so that a report always reads the same."""
+    return mean_ratio([(numerator, denominator)])
+
+
+def mean_ratio(pairs: Sequence[tuple[Sequence[float], Sequence[float]]]) -> Estimate:
+    """The geometric mean of ratios of medians. Its bootstrap is seeded, so that a report always reads the same."""
     rng = np.random.default_rng(0)
-    above, below = (
-        np.median(rng.choice(samples, (_RESAMPLES, len(samples))), axis=1) for samples in (numerator, denominator)
-    )
-    low, high = np.quantile(above / below, [0.025, 0.975])
-    return Estimate(float(np.median(numerator) / np.median(denominator)), float(low), float(high))
+
+    def log_medians(samples: Sequence[float]) -> np.ndarray:
+        """That of the samples, and then of each resample."""
+        return np.log(np.median(np.vstack([samples, rng.choice(samples, (_RESAMPLES, len(samples)))]), axis=1))
+
+    value, *resampled = np.exp(np.mean([log_medians(above) - log_medians(below) for above, below in pairs], axis=0))
+    return Estimate(float(value), *np.quantile(resampled, [0.025, 0.975]).tolist())
 
 
 def drift(samples: Sequence[float]) -> float:

@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     regressions = sum(change.is_regression for change in comparison.changes)
     unsure = sum(change.ours and change.verdict == "unsure" for change in comparison.changes)
     doubt = f", and {unsure} too noisy to judge: try a longer --budget" if unsure else ""
-    ours = counted(sum(change.ours for change in comparison.changes), "timing")
+    ours = counted(sum(change.ours for change in comparison.changes), "comparison")
     console.print(
         "", plain(f"{counted(regressions, 'regression')} in {ours} of our backends{doubt}.", "bold"), sep="\n"
     )

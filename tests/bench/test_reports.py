@@ -149,8 +149,10 @@ def test_compare_passes_the_same_code_and_catches_a_slowdown(cli, tmp_path):
     old = make_report(noise=0.04)
     for seed in range(10, 200, 10):
         assert compare(cli, tmp_path, old, make_report(noise=0.04, seed=seed))[0] == 0
-        status, out = compare(cli, tmp_path, old, make_report(ours=(1e-3, 2.4e-3), noise=0.04, seed=seed))
-        assert (status, out.count("REGRESSION")) == (1, 1)
+        status, out = compare(cli, tmp_path, old, make_report(ours=(1.2e-3, 2.4e-3), noise=0.04, seed=seed))
+        assert status == 1
+        status, out = compare(cli, tmp_path, old, make_report(ours=(0.7e-3, 2.6e-3), noise=0.04, seed=seed))
+        assert (status, out.count("REGRESSION")) == (1, 1)  # One length is enough, even if the mean is unchanged.
 
 
 def test_a_slower_peer_is_no_regression_but_a_wrong_result_is(cli, tmp_path):
