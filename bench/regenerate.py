@@ -17,8 +17,8 @@ REPORTS = Path(__file__).parents[1] / "reports"
 PAIR = "--contenders cpu,llama.cpp"
 ODD = f"--seq 1,3,5,11,33,200 --budget 1.5 {PAIR}"
 RUNS = {
-    "smollm2-block": "SMOLLM2 --budget 8",
-    "lengths": "--seq 1-8,11,16,24,32,33,64,128,256,512 --budget 2 --contenders cpu,stock,numpy,llama.cpp",
+    "smollm2-block": "SMOLLM2 --budget 15 --contenders cpu,stock,numpy,llama.cpp",
+    "lengths": "--seq 1-8,11,16,24,32,33,64,128,256,512 --budget 5 --contenders cpu,stock,numpy,llama.cpp",
     "matrix": "--preset qwen2.5-0.5b,llama-3.2-3b,llama-3.1-8b --quant Q4_0,Q8_0,Q4_K_M,Q5_K,Q6_K,IQ4_XS "
     f"--seq 1,2,4,8,16,32,256,2048 --budget 2 {PAIR}",
     "types": f"--shape 1280x3584 --quant {','.join(FORMATS)} {ODD}",

@@ -1,3 +1,4 @@
+import copy
 from dataclasses import replace
 
 import mlx.core as mx
@@ -173,6 +174,13 @@ def test_cpu_gradients_raise_and_are_never_zero():
 def test_bad_arguments_say_what_is_wrong(call, message):
     with pytest.raises(km.KopitiamError, match=message):
         call(km.GatedMLP(random_block()))
+
+
+def test_a_used_block_can_be_copied(backend):
+    block, x = km.GatedMLP(random_block(), backend), normal(1, 64)
+    wanted = block(x)
+    block = copy.deepcopy(block)
+    assert mx.array_equal(block(x), wanted)
 
 
 def test_auto_follows_the_machine(monkeypatch):

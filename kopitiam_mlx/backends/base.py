@@ -51,6 +51,9 @@ class Linear(nn.Module):
         rows, columns = self.source.shape
         return apply(self.product, x, columns, rows)
 
+    def __deepcopy__(self, memo: object) -> "Linear":
+        return self  # Its weights never change.
+
     def product(self, x: mx.array) -> mx.array:
         raise NotImplementedError
 

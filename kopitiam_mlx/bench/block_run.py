@@ -21,8 +21,8 @@ from .sampling import Sampler, Subject
 
 DISTINCT_ROWS = 61  # Longer inputs repeat these, so one reference checks every row. No tile divides a prime.
 MAX_COPIES = 1024
-QUEUE_DEPTH = 16
-QUEUE_BELOW_SECONDS = 0.02  # On a longer call, the wait for one evaluation no longer shows.
+QUEUE_DEPTH = 8
+SHORT_SECONDS = 0.01  # On a longer call, neither a first call's set-up nor the wait for an evaluation shows.
 # A contender is skipped where a call would take this long and be this many times slower than the fastest.
 SKIP_ABOVE_SECONDS, SKIP_IF_SLOWER_BY = 0.5, 20
 
@@ -146,7 +146,8 @@ class BlockRun:
             except UnsupportedError as error:
                 row.results.append(Result(name, "skipped", str(error)))
             except (RuntimeError, ValueError) as error:
-                row.results.append(Result(name, "failed", " ".join(str(error).split())[:200]))
+                words = ("<path>" if "/" in word else word for word in str(error).split())  # Paths name people.
+                row.results.append(Result(name, "failed", " ".join(words)[:200]))
             else:
                 errors = accuracy.row_errors(output, self._expected[name][np.arange(length) % DISTINCT_ROWS])
                 row.results.append(result := judge(name, errors.max(), runner.contender.error_limit))
@@ -168,11 +169,11 @@ class BlockRun:
     def _subjects(self, runner: _Runner, calls: list[Call], result: Result) -> list[Subject]:
         rotation = itertools.cycle(calls)
         latency = Subject(lambda: evaluated(next(rotation)), samples=result.samples)
-        if self.sampler.seconds(latency.run) > QUEUE_BELOW_SECONDS:
+        if self.sampler.seconds(latency.run) > SHORT_SECONDS:
             return [latency]
         for _ in calls:  # A copy's first call at a length may prepare something.
             latency.run()
-        if runner.contender.bandwidth_limit != limits.GPU_BANDWIDTH:  # On a CPU, calls run back to back anyway.
+        if not runner.contender.lazy:  # Its calls were timed back to back anyway.
             return [latency]
         queue = lambda: mx.eval([next(rotation)() for _ in range(QUEUE_DEPTH)])  # noqa: E731
         return [latency, Subject(queue, QUEUE_DEPTH, samples=result.queued_samples)]

@@ -38,6 +38,7 @@ class Contender(abc.ABC):
     error_limit: float
     bandwidth_limit = limits.CPU_BANDWIDTH
     arithmetic_limit: str | None = limits.CPU_FLOAT
+    lazy = False  # whether calls can be queued and evaluated together
     native_bytes = 0  # what a copy holds outside NumPy's and MLX's accounts
 
     def __init__(self, weights: BlockWeights, dtype: mx.Dtype) -> None:
@@ -61,6 +62,7 @@ class Contender(abc.ABC):
         self.bandwidth_limit, self.arithmetic_limit = limits.GPU_BANDWIDTH, limits.GPU_FLOAT
 
     def _use_default_device(self) -> None:
+        self.lazy = True
         if mx.default_device() == mx.gpu:
             self._use_gpu()
 

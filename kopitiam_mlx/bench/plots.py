@@ -67,7 +67,7 @@ def _svg(report: Report, panels: list[tuple[Workload, list[Line]]], draw: Callab
             )
             draw(axes, lines)
             legend |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
-        figure.legend(legend.values(), legend, loc=_BELOW, ncols=min(len(legend), 4 * columns), frameon=False)
+        figure.legend(legend.values(), legend, loc=_BELOW, ncols=min(len(legend), 5 * columns), frameon=False)
         figure.suptitle(
             printable(prose.heading(report)[0]) + " (partial run)" * report.partial, fontsize=9, color="#555555"
         )
@@ -115,8 +115,9 @@ def _throughput(axes: Any, lines: list[Line]) -> None:
     _log_axes(axes, "sequence length", "tokens/s" + " through one block" * (lines[0].row.phase == "block"))
     lengths = sorted({line.row.length for line in lines})
     ticks = lengths[:1]
-    for length in lengths:  # Leave out labels that would touch.
-        ticks += [length] * (length / ticks[-1] > (lengths[-1] / lengths[0]) ** (1 / 14))
+    for length in sorted(lengths, key=int.bit_count):  # Powers of two first, and then whichever won't touch.
+        if all(abs(math.log(length / tick)) > math.log(lengths[-1] / lengths[0]) / 14 for tick in ticks):
+            ticks.append(length)
     axes.set_xticks(ticks, map(str, ticks))
     axes.xaxis.set_minor_locator(NullLocator())
 
@@ -133,6 +134,6 @@ def _roofline(axes: Any, lines: list[Line]) -> None:
         if bandwidth and peak:
             axes.plot(span, np.minimum(span * bandwidth, peak), color="#222222", linewidth=0.8)
             label = f"{printable(pair[1]).replace('_', ' ')}: {peak:.0f} G/s, {bandwidth:.0f} GB/s"
-            axes.annotate(label, (span[-1], peak), (0, 3), textcoords="offset points", ha="right", fontsize=7)
+            axes.annotate(label, (peak / bandwidth, peak), (-4, 1), textcoords="offset points", ha="right", fontsize=7)
     _log_axes(axes, "operations per byte of weights", "GFLOP/s")
     axes.margins(y=0.1)

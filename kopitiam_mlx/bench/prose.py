@@ -40,7 +40,7 @@ def heading(report: Report) -> list[str]:
         machine.get("memory"),
         machine.get("system"),
     ]
-    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    versions = ", ".join(f"{name} {version}" for name, version in sorted(report.versions.items()))
     partial = ["PARTIAL: the run was interrupted, and these are the rows that it finished."] * report.partial
     return [", ".join(dict.fromkeys(filter(None, parts))), versions, *partial, *report.notes]
 
@@ -150,6 +150,7 @@ def legend(report: Report, lines: list[Line]) -> str:
     parts.append("Times are medians, with 95% intervals. Speed-up is over the fastest correct peer.")
     if any(line.bound_by for line in lines):
         parts.append("Limit is the share of the one that binds: memory (m) or arithmetic (a).")
+    parts += ["Queued is the time a call when several are evaluated together."] * any(line.queued for line in lines)
     parts += ["! marks noise."] * any(line.noisy and not line.drift for line in lines)
     parts += ["~ marks drift during the run."] * any(line.drift for line in lines)
     return " ".join(parts)

@@ -83,6 +83,21 @@ def test_a_wrong_contender_gets_no_time_and_fails_the_run(cli, monkeypatch):
     assert (status, out.count("WRONG"), "best peer" in out) == (1, 2, False)
 
 
+def test_a_failure_is_reported_without_its_paths(cli, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("can't open /home/someone/kernel")
+
+    monkeypatch.setattr(contenders.Numpy, "calls", fail)
+    status, out, _ = cli(*SMALL, TWO, "--json=-")
+    assert (status, results(out)[1, "numpy"]["note"]) == (1, "can't open <path>")
+
+
+def test_lazy_contenders_are_also_timed_queued(cli, monkeypatch):
+    monkeypatch.setattr(block_run, "SHORT_SECONDS", 1e9)
+    found = results(cli(*SMALL, "--contenders=cpu,dense", "--json=-")[1])
+    assert (bool(found[1, "dense"]["queued_samples"]), found[1, "cpu"]["queued_samples"]) == (True, [])
+
+
 def test_a_far_slower_contender_is_skipped_visibly(cli, monkeypatch):
     monkeypatch.setattr(
         block_run._Runner, "forecast", lambda self, length: length * (1e9 if self.entrant.name == "numpy" else 1)

@@ -37,7 +37,7 @@ def test_the_table_fits_80_columns_and_ends_with_one_sentence(cli, tmp_path):
     workload.rows[0].results[0].queued_samples = samples(1e-5)
     workload.entrants[2].name = "metal:dequant16"
     workload.rows[0].results.append(Result("metal:dequant16", "skipped", "too slow: about 99 s a call"))
-    for shown in (report, make_report()):
+    for shown in (report, make_report(noise=0)):
         status, out, _ = cli("show", saved(tmp_path, shown))
         assert (status, "\x1b" in out) == (0, False)
         assert max(map(len, out.splitlines())) <= 80

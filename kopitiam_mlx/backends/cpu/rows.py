@@ -31,6 +31,9 @@ class RowFunction:
         self.matrices, self.make_steps = matrices, make_steps
         self._programs: dict[tuple[int, np.dtype], _Prepared] = {}
 
+    def __deepcopy__(self, memo: object) -> "RowFunction":
+        return self  # Its programs hold addresses, and its weights never change.
+
     def __call__(self, x: mx.array) -> mx.array:
         return _call(x, self)
 

@@ -193,6 +193,13 @@ def test_compile_keeps_the_kernels_and_a_gradient_through_them_raises(kernels_wi
                 metal_simulator.exported(transform(block), x)
 
 
+def test_a_long_call_has_the_right_gradient(kernels_win):
+    weights, x = random_block(), normal(33, 64)
+    found, wanted = (mx.grad(lambda x, b=km.GatedMLP(weights, name): b(x).sum()) for name in ("metal", "mlx"))
+    assert worst_error(found(x), wanted(x)) < 1e-4
+    assert graph(found, x).count("CustomKernel") == 3
+
+
 def test_checks_leave_the_users_random_state_alone(kernels_win):
     mx.random.seed(1)
     wanted = mx.random.normal((3,))
