@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-PAIRS = 20
+PAIRS = 10
 BENCH = ("bench", "--contenders", "cpu,llama.cpp")
 # Runs the command with every call of the block stretched by a factor.
 STRETCHED = """

@@ -9,7 +9,7 @@ from .text import byte_size
 
 def usable_memory() -> int:
     if mx.metal.is_available():  # macOS gives up caches on demand, so what counts is how much the GPU may wire.
-        return int(mx.device_info()["max_recommended_working_set_size"])
+        return int(mx.device_info(mx.gpu)["max_recommended_working_set_size"])
     return psutil.virtual_memory().available
 
 

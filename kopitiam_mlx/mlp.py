@@ -8,6 +8,7 @@ import mlx.nn as nn
 from .activations import checked_activation
 from .backends import get_backend
 from .backends.base import Backend, apply, as_mlx
+from .capacity import require_memory
 from .files.blocks import load_weights
 from .files.model import ModelPath
 from .formats.matrix import BlockWeights, QuantizedMatrix, check_block_shapes
@@ -22,6 +23,7 @@ class GatedMLP(nn.Module):
     def __init__(self, weights: BlockWeights, backend: str | Backend[Any] = "auto") -> None:
         super().__init__()
         runner = get_backend(backend)
+        require_memory(weights.loaded_bytes, f"the block with {weights.down.name}", "use a smaller quantization")
         self.weights = weights
         self.backend = runner.name
         self.gate_proj, self.up_proj, self.down_proj = map(runner.linear, weights.matrices)

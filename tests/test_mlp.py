@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx import accuracy
+from kopitiam_mlx import accuracy, capacity
 from kopitiam_mlx.formats.matrix import BlockWeights
 
 from .builders import DTYPES, REAL_IO, REAL_LAYER, assert_right, expected, normal, random_block, worst_error
@@ -183,7 +183,14 @@ def test_a_used_block_can_be_copied(backend):
     assert mx.array_equal(block(x), wanted)
 
 
+def test_a_block_that_cannot_fit_is_refused(monkeypatch):
+    monkeypatch.setattr(capacity, "usable_memory", lambda: 1000)
+    with pytest.raises(km.UnsupportedError, match="of memory"):
+        km.GatedMLP(random_block())
+
+
 def test_auto_follows_the_machine(monkeypatch):
+    monkeypatch.setattr(capacity, "usable_memory", lambda: 1 << 30)
     monkeypatch.setattr(mx.metal, "is_available", lambda: False)
     for device, name in ((mx.cpu, "cpu"), (mx.gpu, "mlx")):
         monkeypatch.setattr(mx, "default_device", lambda device=device: device)

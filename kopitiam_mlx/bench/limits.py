@@ -1,6 +1,7 @@
 """Probes of what this machine can do at best. They are timed in the same rounds as the contenders."""
 
 import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -36,7 +37,7 @@ def _cpu_bandwidth() -> Probe:
 
 def _cpu_arithmetic(int8: bool) -> Probe:
     program, operations = peaks.multiplying_program(instruction_sets.available()[0], int8)
-    if int8:
+    if int8 or sys.platform != "darwin":
         return Probe(program.run, operations)
     square = np.ones((1024, 1024), np.float32)  # On a Mac, BLAS has a matrix unit that our probe can't reach.
     return _best([Probe(lambda: square @ square, 2 * 1024**3), Probe(program.run, operations)])

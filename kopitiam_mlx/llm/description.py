@@ -93,6 +93,8 @@ def describe(file: ModelFile, dtype: mx.Dtype | str | None = None, context: int 
         or settings.get("attention.value_length", int, head_size) != head_size
     ):
         raise file.unsupported(f"{heads} query heads, {key_heads} key heads and their sizes don't fit together")
+    if not settings.get("attention.causal", bool, True):
+        raise file.unsupported("this model's attention isn't causal, so it can't generate text")
     if not architecture.routed and settings.get("expert_count", int, 0):
         raise file.unsupported(f"{file.architecture} with experts can't run as a whole model")
 
@@ -133,7 +135,7 @@ class _LayerReader:
         query_heads, key_heads, self.head_size = heads
         self.query_width, self.key_width = query_heads * self.head_size, key_heads * self.head_size
         self.rope = read_rope(settings, self.head_size, architecture.adjacent_rope_pairs, context)
-        # Phi-3's files name a window too. Like llama.cpp, we apply one only where layers alternate.
+        # Phi-3's and Mistral's files may name a window too. Like llama.cpp, we apply one only where layers alternate.
         window = settings.get("attention.sliding_window", int, 0)
         self.window = window if architecture.window_pattern and window > 0 else None
         if self.window:

@@ -129,6 +129,7 @@ def test_a_later_turn_reuses_the_cache_and_gives_the_same_reply(tmp_path, varian
         ({"settings": {"rope.dimension_sections": [4, 4]}}, "llama.rope.dimension_sections"),
         ({"settings": {"rope.scaling.type": "novel"}}, "'novel'"),
         ({"settings": {"final_logit_softcapping": 30.0}}, "softcapping"),
+        ({"settings": {"attention.causal": False}}, "isn't causal"),
         ({"settings": {"expert_count": 8}}, "with experts"),
         ({"settings": {"attention.head_count_kv": 3}}, "don't fit together"),
         ({"settings": {"attention.head_count": 0}}, "must be positive"),

@@ -22,7 +22,7 @@ TEMPLATE = (
 YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 512}
 # The architecture, its head size, and its settings.
 VARIANTS = {
-    "llama": ("llama", 16, {"rope.freq_base": 500_000.0}),
+    "llama": ("llama", 16, {"rope.freq_base": 500_000.0, "attention.causal": True}),
     "llama3": ("llama", 32, {}),
     "qwen2": ("qwen2", 16, {"rope.freq_base": 1e6}),
     "qwen3": ("qwen3", 32, YARN),

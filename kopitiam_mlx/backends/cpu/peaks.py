@@ -24,15 +24,19 @@ def read_memory(code: Code, streams: int, task: Value, thread: Value, *, data: A
     (out + task * CACHE_LINE).store(total.value)
 
 
+def _tile(isa: InstructionSet, int8: bool) -> int:
+    return isa.tile if int8 else isa.float_tile
+
+
 def multiply(code: Code, spec: tuple[InstructionSet, bool], task: Value, thread: Value, *, data: Address) -> None:
     """Eight multiplications into each sum of a tile, over and over, on operands in the nearest cache."""
     isa, int8 = spec
-    rows = isa.panel_rows
-    sums = [code.zeros(rows, I32 if int8 else F32) for _ in range(isa.tile)]
+    rows, tile = isa.panel_rows, _tile(isa, int8)
+    sums = [code.zeros(rows, I32 if int8 else F32) for _ in range(tile)]
     with code.range(_REPEATS) as repeat:
         operands = data + (repeat & 1) * 2048
         weights = [(operands + index * 4 * rows).load(I32 if int8 else F32, rows) for index in range(8)]
-        inputs = [operands + (1024 + 32 * token) for token in range(isa.tile)]
+        inputs = [operands + (1024 + 32 * token) for token in range(tile)]
         values = [total.value for total in sums]
         if int8:
             values = isa.dots(values, weights, inputs, Coded(4))
@@ -42,7 +46,7 @@ def multiply(code: Code, spec: tuple[InstructionSet, bool], task: Value, thread:
         for total, value in zip(sums, values, strict=True):
             total.value = value
     for token, total in enumerate(sums):
-        (data + (4096 + (task * isa.tile + token) * 4 * rows)).store(total.value)
+        (data + (4096 + (task * tile + token) * 4 * rows)).store(total.value)
 
 
 def reading_programs(size: int) -> tuple[list[Program], int]:
@@ -57,6 +61,6 @@ def reading_programs(size: int) -> tuple[list[Program], int]:
 def multiplying_program(isa: InstructionSet, int8: bool) -> tuple[Program, int]:
     """The program and its count of operations, with a multiply-add counted as two."""
     tasks = 16 * thread_count()
-    data = aligned_zeros((4096 + tasks * isa.tile * 4 * isa.panel_rows,), np.uint8)
-    operations = 2 * tasks * _REPEATS * 8 * isa.tile * isa.panel_rows * (4 if int8 else 1)
+    data = aligned_zeros((4096 + tasks * _tile(isa, int8) * 4 * isa.panel_rows,), np.uint8)
+    operations = 2 * tasks * _REPEATS * 8 * _tile(isa, int8) * isa.panel_rows * (4 if int8 else 1)
     return Program([Step(tasks, [Call(multiply, (isa, int8), {"data": data})])]), operations

@@ -100,6 +100,11 @@ def _padded(x: mx.array, matrix: PackedMatrix) -> mx.array:
     return mx.pad(x, [(0, 0), (0, missing)]) if missing else x
 
 
+def _in_device_space(ids: mx.array) -> mx.array:
+    """Few ids would arrive in constant memory, which makes another variant than the one that was checked."""
+    return mx.pad(ids, (0, LEAST_ELEMENTS)) if len(ids) < LEAST_ELEMENTS else ids
+
+
 def matvec(
     matrices: Sequence[PackedMatrix],
     activation: str | None,
@@ -110,7 +115,11 @@ def matvec(
 ) -> mx.array:
     """One product, or a gated pair. x: `[tokens, columns]`; experts: `[tokens]`."""
     rows, per_simdgroup = matrices[0].rows // expert_count, MATVEC_ROW_SUMS // len(matrices)
-    inputs = [_padded(x, matrices[0]), _constant(rows), _constant(0, LEAST_ELEMENTS) if experts is None else experts]
+    inputs = [
+        _padded(x, matrices[0]),
+        _constant(rows),
+        _constant(0, LEAST_ELEMENTS) if experts is None else _in_device_space(experts),
+    ]
     template = {"SIMDGROUPS": MATVEC_SIMDGROUPS, "ROWS": per_simdgroup, "ROUTED": experts is not None}
     groups = -(-rows // (per_simdgroup * MATVEC_SIMDGROUPS)), len(x)
     threads = SIMD_WIDTH * MATVEC_SIMDGROUPS
@@ -129,9 +138,7 @@ def tile(matrices: Sequence[PackedMatrix], activation: str | None, x: mx.array, 
 def lookup(matrix: PackedMatrix, ids: mx.array, dtype: mx.Dtype) -> mx.array:
     """The rows `W[ids] * scale`, as `[len(ids), columns]`."""
     count, columns = len(ids), matrix.padded_columns
-    # Few ids would arrive in constant memory. Padding them keeps this to the one variant that was checked.
-    ids = mx.pad(ids, (0, LEAST_ELEMENTS)) if count < LEAST_ELEMENTS else ids
-    inputs = [ids.astype(mx.uint32), _constant(matrix.rows), _constant(columns)]
+    inputs = [_in_device_space(ids).astype(mx.uint32), _constant(matrix.rows), _constant(columns)]
     groups = -(-columns // (STEP * SIMD_WIDTH)), count
     rows = _launch("dequantize", [matrix], None, inputs, (count, columns), dtype, {}, groups, SIMD_WIDTH)
     return rows[:, : matrix.columns]

@@ -195,7 +195,8 @@ def test_compile_keeps_the_kernels_and_a_gradient_through_them_raises(kernels_wi
 
 def test_a_long_call_has_the_right_gradient(kernels_win):
     weights, x = random_block(), normal(33, 64)
-    found, wanted = (mx.grad(lambda x, b=km.GatedMLP(weights, name): b(x).sum()) for name in ("metal", "mlx"))
+    blocks = [km.GatedMLP(weights, name) for name in ("metal", "mlx")]
+    found, wanted = (mx.grad(lambda x, block=block: block(x).sum()) for block in blocks)
     assert worst_error(found(x), wanted(x)) < 1e-4
     assert graph(found, x).count("CustomKernel") == 3
 
