@@ -25,7 +25,7 @@ from .sampling import Sampler, Subject
 
 GENERATED = 32  # tokens in each timed call
 CHECKED = 8  # tokens before the logits that are compared with the reference's
-LOGITS_LIMIT = 0.25  # Rounding to int8 builds up over the layers to about 0.05. Unrelated logits differ by 1.4.
+LOGITS_LIMIT = 0.5  # Rounding to int8 builds up to 0.2 on deep random models. Unrelated logits differ by 1.4.
 
 
 class _Model(Protocol):

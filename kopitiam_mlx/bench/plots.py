@@ -63,7 +63,7 @@ def _svg(report: Report, panels: list[tuple[Workload, list[Line]]], draw: Callab
             axes = figure.add_subplot(rows, columns, index + 1)
             name = textwrap.shorten(printable(prose.title(workload)), int(width * 13), placeholder="...")
             axes.set_title(
-                f"{name}\n{printable(prose.subtitle(workload))}", loc="left", fontsize=9 if columns == 1 else 8
+                f"{name}\n{printable(prose.subtitle(workload))}", loc="left", fontsize=9 if columns == 1 else 7
             )
             draw(axes, lines)
             legend |= dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
