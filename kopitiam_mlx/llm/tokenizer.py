@@ -86,7 +86,10 @@ def build_tokenizer(file: ModelFile, embedding_rows: int | None = None) -> Any:
     if kind not in ("llama", "gpt2"):
         raise file.unsupported(f"the tokenizer {kind!r} isn't supported; 'llama' (SentencePiece) and 'gpt2' (BPE) are")
     pieces = kind == "llama"
-    tokenizer, detokenizer, adds_bos = (_sentencepiece if pieces else _byte_pairs)(vocabulary)
+    # transformers copies the tokenizer that it is given, so it gets an empty one, which is then filled.
+    fast = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE()), clean_up_tokenization_spaces=False)
+    tokenizer = fast.backend_tokenizer
+    detokenizer, adds_bos = (_sentencepiece if pieces else _byte_pairs)(tokenizer, vocabulary)
     _add_special_tokens(tokenizer, vocabulary)
     bos, eos = vocabulary.named("bos", 1 if pieces else -1), vocabulary.named("eos", 2 if pieces else -1)
     first = bos if vocabulary.get("add_bos_token", bool, adds_bos) else None
@@ -95,19 +98,14 @@ def build_tokenizer(file: ModelFile, embedding_rows: int | None = None) -> Any:
     template = ["first"] * bool(first) + ["$A"] + ["last"] * bool(last)
     tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=around)
 
-    fast = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        bos_token=bos,
-        eos_token=eos,
-        chat_template=_chat_template(file, first),
-        clean_up_tokenization_spaces=False,
-    )
+    fast.bos_token, fast.eos_token, fast.chat_template = bos, eos, _chat_template(file, first)
     endings = (*_ENDINGS, vocabulary.named("eot"), vocabulary.named("eom"))
     stops = {vocabulary.ids[token] for token in endings if token in vocabulary.ids}
     return tokenizer_utils.TokenizerWrapper(fast, detokenizer, eos_token_ids=stops, **_tool_calling(fast))
 
 
-def _byte_pairs(vocabulary: _Vocabulary) -> tuple[Tokenizer, Any, bool]:
+def _byte_pairs(tokenizer: Tokenizer, vocabulary: _Vocabulary) -> tuple[Any, bool]:
+    """Fills the tokenizer, and returns its detokenizer and whether it adds BOS by default."""
     name = vocabulary.get("pre", str, "")
     if name not in _SPLITTINGS:
         raise vocabulary.file.unsupported(
@@ -116,16 +114,16 @@ def _byte_pairs(vocabulary: _Vocabulary) -> tuple[Tokenizer, Any, bool]:
     splitting, ids = _SPLITTINGS[name], vocabulary.ids
     pairs = (merge.partition(" ")[::2] for merge in vocabulary.listed("merges", str))
     merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    tokenizer.model = models.BPE(ids, merges, ignore_merges=splitting.whole_words)
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
     tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer, tokenizer_utils.BPEStreamingDetokenizer, splitting.adds_bos
+    return tokenizer_utils.BPEStreamingDetokenizer, splitting.adds_bos
 
 
-def _sentencepiece(vocabulary: _Vocabulary) -> tuple[Tokenizer, Any, bool]:
+def _sentencepiece(tokenizer: Tokenizer, vocabulary: _Vocabulary) -> tuple[Any, bool]:
     """SentencePiece joins the neighbours that make the best-scoring token, which is BPE with every split as a merge."""
     ids, scores = vocabulary.ids, vocabulary.listed("scores", float, [0.0] * len(vocabulary.tokens))
     if len(scores) != len(ids):
@@ -134,14 +132,14 @@ def _sentencepiece(vocabulary: _Vocabulary) -> tuple[Tokenizer, Any, bool]:
     for token in sorted(ids, key=lambda token: -scores[ids[token]]):
         splits = ((token[:cut], token[cut:]) for cut in range(1, len(token) if len(token) <= MAX_MERGED_LENGTH else 0))
         merges += sorted(((a, b) for a, b in splits if a in ids and b in ids), key=lambda pair: ids[pair[0]])
-    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+    tokenizer.model = models.BPE(ids, merges, byte_fallback=True)
     prefixed = vocabulary.get("add_space_prefix", bool, True)
     tokenizer.normalizer = normalizers.Sequence(
         [normalizers.Prepend(_SPACE)] * prefixed + [normalizers.Replace(" ", _SPACE)]
     )
     restore = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(restore + [decoders.Strip(" ", 1, 0)] * prefixed)
-    return tokenizer, functools.partial(tokenizer_utils.SPMStreamingDetokenizer, trim_space=prefixed), True
+    return functools.partial(tokenizer_utils.SPMStreamingDetokenizer, trim_space=prefixed), True
 
 
 def _add_special_tokens(tokenizer: Tokenizer, vocabulary: _Vocabulary) -> None:
