@@ -6,7 +6,6 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from .formats.form import Coded
 from .formats.matrix import BlockWeights
 from .reference import as_float64
 
@@ -34,7 +33,7 @@ def float_limit(dtype: mx.Dtype, float32_weights: bool = False) -> float:
 
 
 def error_limit(weights: BlockWeights, dtype: mx.Dtype, backend: str) -> float:
-    if backend == "cpu" and any(isinstance(matrix.format.form, Coded) for matrix in weights.matrices):
+    if backend == "cpu" and weights.any_quantized:
         return INT8_LIMIT
     if backend != "cpu" and uses_tf32():
         return TF32_LIMIT

@@ -4,10 +4,7 @@ import math
 import warnings
 from dataclasses import dataclass, field
 
-import mlx.core as mx
-import numpy as np
-
-from . import accuracy, reference
+from . import accuracy
 from .backends import default_backend
 from .backends.base import FLOAT_DTYPES
 from .backends.metal import checks, choice
@@ -18,6 +15,7 @@ from .formats.synthetic import random_matrix
 from .mlp import GatedMLP
 from .progress import Reporter
 from .threads import thread_count
+from .verification import worst_error
 
 COMMON_TYPES = (("Q4_K", "Q6_K"), ("Q8_0", "Q8_0"), ("IQ4_XS", "Q5_K"))  # of gate and up, and of down
 SAMPLE_SHAPE = (1024, 2048)
@@ -56,16 +54,11 @@ def diagnose(model: str | None, activation: str | None, dtype_name: str, report:
         for index, weights in enumerate(blocks):
             name = f"{'/'.join(weights.type_names)} {weights.hidden}x{weights.ffn}"
             report(f"{backend} {name}", index / len(blocks))
-            x = mx.array(np.random.default_rng(0).standard_normal((max(LENGTHS), weights.hidden), np.float32), dtype)
-            expected, block = (
-                reference.swiglu_mlp(x, *weights.matrices, activation=weights.activation),
-                GatedMLP(weights, backend),
-            )
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # They are listed below.
-                error = max(accuracy.row_errors(block(x[:length]), expected[:length]).max() for length in LENGTHS)
+                error = worst_error(GatedMLP(weights, backend), dtype, LENGTHS)
             passed = error <= accuracy.error_limit(weights, dtype, backend)
             section[name] = f"{'ok' if passed else 'FAILED'}, error {error:.1e}"
-            findings.healthy &= bool(passed)
+            findings.healthy &= passed
     if default_backend() == "metal":
         findings.sections["Metal checks"] = {
             name: f"FAILED: {fault}" if fault else "ok" for name, fault in checks.results.items()

@@ -1,6 +1,7 @@
 """Every block of a model on one backend, against the reference, as plain data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
@@ -38,15 +39,20 @@ def verify_blocks(blocks: Blocks, backend: Backend, dtype: mx.Dtype, report: Rep
     return checks
 
 
+def worst_error(block: GatedMLP, dtype: mx.Dtype, lengths: Sequence[int], seed: int = 0) -> float:
+    """Of any row at any of the lengths, on random input. Infinite if the result or the reference isn't finite."""
+    weights = block.weights
+    x = mx.array(np.random.default_rng(seed).standard_normal((max(lengths), weights.hidden), np.float32), dtype)
+    expected = reference.swiglu_mlp(x, *weights.matrices, activation=weights.activation)
+    return float(max(accuracy.row_errors(block(x[:length]), expected[:length]).max() for length in lengths))
+
+
 def _verify(check: BlockCheck, weights: BlockWeights, backend: Backend, dtype: mx.Dtype) -> None:
     check.types, check.limit = weights.type_names, accuracy.error_limit(weights, dtype, backend.name)
-    x = mx.array(np.random.default_rng(check.layer).standard_normal((max(LENGTHS), weights.hidden), np.float32), dtype)
-    expected = reference.swiglu_mlp(x, *weights.matrices, activation=weights.activation)
-    if not np.isfinite(expected).all():
+    error = worst_error(GatedMLP(weights, backend), dtype, LENGTHS, seed=check.layer)
+    if not math.isfinite(error):
         check.problems += [problem for matrix in weights.matrices for problem in _non_finite(matrix)]
-    block = GatedMLP(weights, backend)
-    error = max(accuracy.row_errors(block(x[:length]), expected[:length]).max() for length in LENGTHS)
-    check.error = float(error) if math.isfinite(error) else None
+    check.error = error if math.isfinite(error) else None
     if error > check.limit and not check.problems:
         check.problems.append(f"the error is {error:.1e}, over the limit of {check.limit:.0e}")
 

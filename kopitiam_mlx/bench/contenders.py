@@ -12,6 +12,8 @@ import numpy as np
 
 from .. import accuracy, reference
 from ..backends import default_backend, get_backend
+from ..backends.metal import MetalBackend
+from ..backends.metal.candidates import CANDIDATES
 from ..errors import InputError, UnsupportedError
 from ..formats.form import Coded
 from ..formats.matrix import BlockWeights, QuantizedMatrix
@@ -23,10 +25,6 @@ Call = Callable[[], Any]
 # For peers that round activations to int8 in blocks of 256, or that add up in 16 bits. A wrong result is near 1.
 COARSE_PEER_LIMIT = 0.1
 _STOCK_BITS = (2, 3, 4, 5, 6, 8)
-
-
-def _is_coded(weights: BlockWeights) -> bool:
-    return any(isinstance(matrix.format.form, Coded) for matrix in weights.matrices)
 
 
 class Contender(abc.ABC):
@@ -80,10 +78,8 @@ class Ours(Contender):
             self._use_default_device()
         else:
             self.native_bytes = self.weight_bytes
-            self.arithmetic_limit = limits.CPU_INT8 if _is_coded(weights) else limits.CPU_FLOAT
+            self.arithmetic_limit = limits.CPU_INT8 if weights.any_quantized else limits.CPU_FLOAT
         if candidate:
-            from ..backends.metal import MetalBackend
-
             self.backend, self.description = MetalBackend(candidate), f"only our metal backend's {candidate} candidate"
 
     def load(self) -> GatedMLP:
@@ -213,7 +209,7 @@ class LlamaCpp(Contender):
             self._use_gpu()
         elif "BF16" in weights.type_names:
             self.arithmetic_limit = None  # It may use bfloat16 instructions, whose peak isn't measured.
-        elif _is_coded(weights):
+        elif weights.any_quantized:
             self.arithmetic_limit = limits.CPU_INT8
 
     def load(self) -> ggml.Block:
@@ -223,14 +219,8 @@ class LlamaCpp(Contender):
         return ggml.calls(list(copies), self._device, np.array(x.astype(mx.float32)))
 
 
-def _metal_candidates() -> list[str]:
-    from ..backends.metal.candidates import CANDIDATES
-
-    return [f"metal:{name}" for name in CANDIDATES]
-
-
 CONTENDERS: dict[str, Callable[[BlockWeights, mx.Dtype], Contender]] = {
-    **{name: functools.partial(Ours, name) for name in ("metal", *_metal_candidates(), "cpu", "mlx")},
+    **{name: functools.partial(Ours, name) for name in ("metal", *(f"metal:{c}" for c in CANDIDATES), "cpu", "mlx")},
     "stock": StockMlx,
     "dense": DenseMlx,
     "numpy": Numpy,

@@ -71,33 +71,20 @@ def timing_cells(line: Line, first_of_row: bool) -> list[list[str]]:
         error = "not finite" if result.error is None else f"{result.error:.1e}, over {result.error_limit or 0:.0e}"
         return [[*start, f"WRONG: error {error}" if result.status == "wrong" else f"{result.status}: {result.note}"]]
     flags = "~" if line.drift else "!" if line.noisy else ""
-    cells = [
-        *start,
-        number(line.time.value * 1e3),
-        flags + percent_spread(line.time),
-        *map(number, (line.tokens_per_second, line.gflops, line.gigabytes_per_second)),
-        "" if line.share is None or not line.bound_by else f"{line.share:.0%} {line.bound_by[0]}",
-        _speedup(line),
-        "" if result.error is None else f"{result.error:.0e}".replace("e-0", "e-"),
-    ]
-    if not line.queued:
-        return [cells]
-    gain = line.time.value / line.queued.value
+    shown_error = "" if result.error is None else f"{result.error:.0e}".replace("e-0", "e-")
+    rows = [[*start, *_speed_cells(line, line.time, flags), _speedup(line), shown_error]]
+    if line.queued:
+        rows.append(["", "  queued", *_speed_cells(line, line.queued), "", ""])
+    return rows
+
+
+def _speed_cells(line: Line, time: Estimate, flags: str = "") -> list[str]:
+    """From the time to the share of the limit, for the line's own time or its queued one."""
+    assert line.time
+    gain = line.time.value / time.value
     rates = (rate and rate * gain for rate in (line.tokens_per_second, line.gflops, line.gigabytes_per_second))
     share = "" if line.share is None or not line.bound_by else f"{line.share * gain:.0%} {line.bound_by[0]}"
-    return [
-        cells,
-        [
-            "",
-            "  queued",
-            number(line.queued.value * 1e3),
-            percent_spread(line.queued),
-            *map(number, rates),
-            share,
-            "",
-            "",
-        ],
-    ]
+    return [number(time.value * 1e3), flags + percent_spread(time), *map(number, rates), share]
 
 
 def timing_rows(lines: list[Line]) -> list[list[str]]:

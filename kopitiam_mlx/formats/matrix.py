@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..errors import InputError
+from .form import Coded
 from .types import FORMATS, Format
 
 
@@ -98,6 +99,10 @@ class BlockWeights:
     @property
     def ffn(self) -> int:
         return self.gate.shape[0]
+
+    @property
+    def any_quantized(self) -> bool:
+        return any(isinstance(matrix.format.form, Coded) for matrix in self.matrices)
 
     @property
     def type_names(self) -> list[str]:
