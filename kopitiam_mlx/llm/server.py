@@ -14,6 +14,7 @@ from http.server import ThreadingHTTPServer
 from typing import Any
 from urllib.parse import urlsplit
 
+import mlx.core as mx
 from mlx_lm import server
 from mlx_lm.models.cache import LRUPromptCache
 
@@ -55,6 +56,13 @@ class _OneModel(server.ModelProvider):
 
 
 class _Generator(server.ResponseGenerator):
+    def _run_generate(self) -> None:
+        try:
+            super()._run_generate()
+        finally:
+            # Otherwise MLX frees this thread's state after `join` returns, and aborts if Python is exiting by then.
+            mx.clear_streams()
+
     def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
         tokenized = super()._tokenize(tokenizer, request, args)
         args.max_tokens = reply_room(len(tokenized[0]), self.model_provider.model.description.context, args.max_tokens)
