@@ -3,31 +3,30 @@
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from .activations import checked_activation
 from .backends import get_backend
-from .backends.base import Backend, apply, as_mlx
+from .backends.base import Backend, Planned, always, as_mlx, checked_plan
 from .capacity import require_memory
 from .files.blocks import load_weights
 from .files.model import ModelPath
 from .formats.matrix import BlockWeights, QuantizedMatrix, check_block_shapes
 
 
-class GatedMLP(nn.Module):
+class GatedMLP(Planned):
     """`down(silu(gate(x)) * up(x))`, or the same with GELU, on weights that stay quantized.
 
     `block(x)` takes float32, float16 or bfloat16 `[..., hidden]`, and returns the same shape and dtype.
     """
 
     def __init__(self, weights: BlockWeights, backend: str | Backend[Any] = "auto") -> None:
-        super().__init__()
         runner = get_backend(backend)
-        require_memory(weights.loaded_bytes, f"the block with {weights.down.name}", "use a smaller quantization")
-        self.weights = weights
-        self.backend = runner.name
-        self.gate_proj, self.up_proj, self.down_proj = map(runner.linear, weights.matrices)
-        self.operation = runner.block(self.gate_proj, self.up_proj, self.down_proj, weights.activation)
+        needed = sum(map(runner.held_bytes, weights.matrices))
+        require_memory(needed, f"the block with {weights.down.name}", "use a smaller quantization")
+        gate, up, down = map(runner.linear, weights.matrices)
+        super().__init__(runner.block(gate, up, down, weights.activation), weights.hidden, weights.hidden)
+        self.weights, self.backend = weights, runner.name
+        self.gate_proj, self.up_proj, self.down_proj = gate, up, down
 
     @classmethod
     def from_gguf(
@@ -46,10 +45,6 @@ class GatedMLP(nn.Module):
         """
         return cls(load_weights(path, layer, expert=expert, activation=activation), backend)
 
-    def __call__(self, x: mx.array) -> mx.array:
-        hidden = self.weights.hidden
-        return apply(self.operation, x, hidden, hidden)
-
 
 def swiglu_mlp(
     x: Any, gate_weight: Any, up_weight: Any, down_weight: Any, *, activation: str = "silu", backend: str = "auto"
@@ -67,4 +62,5 @@ def swiglu_mlp(
     weights = [w if isinstance(w, QuantizedMatrix | mx.array) else as_mlx(w, name) for name, w in given.items()]
     check_block_shapes(*(weight.shape for weight in weights))
     hidden = weights[0].shape[1]
-    return apply(lambda x: runner.run_once(x, weights, activation), x, hidden, hidden)
+    planner = always(lambda x: runner.run_once(x, weights, activation))
+    return checked_plan(planner, hidden, hidden, x.shape, x.dtype)(x)

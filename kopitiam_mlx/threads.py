@@ -2,6 +2,7 @@
 
 import os
 
+from . import host
 from .errors import InputError
 
 MAX_THREADS = 256
@@ -9,18 +10,20 @@ _chosen: int | None = None
 
 
 def set_threads(count: int | None) -> None:
-    """Use `count` threads from now on. None restores the default: KOPITIAM_THREADS, or every core allowed."""
+    """Use `count` threads from now on. None restores the default: KOPITIAM_THREADS, or the machine's own."""
     global _chosen
     _chosen = None if count is None else _checked(count, "the thread count")
 
 
-def thread_count() -> int:
-    if _chosen is not None:
-        return _chosen
-    if setting := os.environ.get("KOPITIAM_THREADS"):
+def requested_threads() -> int | None:
+    """The count that the user gave, if any."""
+    if _chosen is None and (setting := os.environ.get("KOPITIAM_THREADS")):
         return _checked(int(setting) if setting.isdecimal() else setting, "KOPITIAM_THREADS")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_THREADS)
+    return _chosen
+
+
+def thread_count() -> int:
+    return requested_threads() or min(host.current.working_threads(), MAX_THREADS)
 
 
 def _checked(count: object, name: str) -> int:

@@ -1,14 +1,15 @@
 import sys
 
-import mlx.core as mx
 import pytest
 from hypothesis import HealthCheck, settings
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends.metal import checks, choice, kernels
+from kopitiam_mlx import host
+from kopitiam_mlx.backends.metal import checks, timing
+from kopitiam_mlx.bench import block_run, limits, machine, sampling
 from kopitiam_mlx.cli import main
 
-from .metal_simulator import Simulator
+from . import macs
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -26,18 +27,11 @@ def _default_threads_and_private_cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """The metal backend with nothing checked or chosen yet: on the GPU of a Mac, and elsewhere on the simulator."""
-    monkeypatch.setattr(checks, "results", {})
-    monkeypatch.setattr(choice, "chooser", choice.Chooser(budget=600))
-    simulator = None if mx.metal.is_available() else Simulator()
-    if simulator:
-        monkeypatch.setattr(mx.fast, "metal_kernel", simulator.metal_kernel)
-        monkeypatch.setattr(mx.metal, "is_available", lambda: True)
-        info = {"device_name": "simulator", "max_recommended_working_set_size": 8 << 30}
-        monkeypatch.setattr(mx, "device_info", lambda *device: info)
-    kernels._kernel.cache_clear()
+    """The metal backend with nothing checked or chosen yet: on the GPU of a Mac, and elsewhere as an 8 GB M1."""
+    macs.forget_metal(monkeypatch)
+    simulator = None if host.current.metal else macs.become(monkeypatch, macs.M1())
     yield simulator
-    kernels._kernel.cache_clear()
+    macs.forget_kernels()
 
 
 @pytest.fixture
@@ -51,7 +45,7 @@ def simulator(request):
 @pytest.fixture
 def kernels_win(gpu, monkeypatch):
     """Our kernels are chosen wherever they are right. On the simulator, real timing would always choose stock."""
-    monkeypatch.setattr(choice, "seconds_per_call", lambda candidate, *_: 2.0 if candidate.is_stock else 1.0)
+    monkeypatch.setattr(timing.Trial, "seconds", lambda trial, candidate: 1.0 if candidate.is_kernel else 2.0)
     yield gpu
     assert not any(checks.results.values())
 
@@ -61,6 +55,17 @@ def backend(request):
     if request.param == "metal":
         request.getfixturevalue("kernels_win")
     return request.param
+
+
+@pytest.fixture
+def no_waiting(monkeypatch):
+    """For tests of what the harness reports. None depends on how long anything takes."""
+    for name in ("SAMPLE_SECONDS", "REWARM_SECONDS", "WARM_UP_SECONDS", "QUIET_POLLS"):
+        monkeypatch.setattr(sampling, name, 0)
+    monkeypatch.setattr(machine, "rotation_bytes", lambda: 1 << 18)
+    monkeypatch.setattr(block_run, "SKIP_ABOVE_SECONDS", 1e9)
+    yield
+    limits.probe.cache_clear()
 
 
 @pytest.fixture

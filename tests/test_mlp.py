@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx import accuracy, capacity
+from kopitiam_mlx import accuracy, capacity, host
 from kopitiam_mlx.formats.matrix import BlockWeights
 
+from . import macs
 from .builders import DTYPES, REAL_IO, REAL_LAYER, assert_right, expected, normal, random_block, worst_error
 
 X, GATE, UP, DOWN = [[1, 2]], [[2, 0], [0, 3]], [[1, 1], [1, -1]], [[1, 0], [0, 1]]
@@ -190,14 +191,14 @@ def test_a_block_that_cannot_fit_is_refused(monkeypatch):
 
 
 def test_auto_follows_the_machine(monkeypatch):
-    monkeypatch.setattr(capacity, "usable_memory", lambda: 1 << 30)
-    monkeypatch.setattr(mx.metal, "is_available", lambda: False)
-    for device, name in ((mx.cpu, "cpu"), (mx.gpu, "mlx")):
-        monkeypatch.setattr(mx, "default_device", lambda device=device: device)
+    for gpu, name in ((None, "cpu"), (host.Gpu("another maker's", None), "mlx")):
+        monkeypatch.setattr(host, "current", host.Host())
+        monkeypatch.setattr(host.current, "gpu", lambda gpu=gpu: gpu)
+        monkeypatch.setattr(host.current, "gpu_is_default", lambda gpu=gpu: bool(gpu))
         assert km.GatedMLP(random_block()).backend == name
     with pytest.raises(km.UnsupportedError, match="needs a Mac"):
         km.GatedMLP(random_block(), "metal")
-    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(host, "current", macs.M1())
     assert km.GatedMLP(random_block()).backend == "metal"
 
 

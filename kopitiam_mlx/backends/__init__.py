@@ -2,16 +2,15 @@
 
 from typing import Any
 
-import mlx.core as mx
-
+from .. import host
 from ..errors import InputError, UnsupportedError
 from .base import Backend
 
 
 def default_backend() -> str:
-    if mx.metal.is_available():
+    if host.current.metal:
         return "metal"
-    return "mlx" if mx.default_device() == mx.gpu else "cpu"
+    return "mlx" if host.current.gpu_is_default() else "cpu"
 
 
 def get_backend(name: str | Backend[Any]) -> Backend[Any]:
@@ -27,7 +26,7 @@ def get_backend(name: str | Backend[Any]) -> Backend[Any]:
 
         return StockBackend()
     if name == "metal":
-        if not mx.metal.is_available():
+        if not host.current.metal:
             raise UnsupportedError("the metal backend needs a Mac with Apple silicon")
         from .metal import MetalBackend
 

@@ -1,6 +1,7 @@
 """What a backend provides."""
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
@@ -11,10 +12,14 @@ import mlx.nn as nn
 from ..errors import InputError
 from ..formats.matrix import QuantizedMatrix, check_input_shape
 
+Shape = tuple[int, ...]
 # From `[..., columns]`, not empty, to `[..., rows]` in the same dtype.
 Operation = Callable[[mx.array], mx.array]
-# From x `[tokens, hidden]` and experts `[tokens, k]` to each chosen expert's float32 result, `[tokens, k, hidden]`.
+# The operation for one shape and dtype of x. What can be settled once is settled here, and not in every call.
+Planner = Callable[[Shape, mx.Dtype], Operation]
+# From x `[..., hidden]` and experts `[..., k]` to each chosen expert's result, `[..., k, hidden]` in x's dtype.
 RoutedOperation = Callable[[mx.array, mx.array], mx.array]
+PLANS_KEPT = 16
 Weight = QuantizedMatrix | mx.array
 FLOAT_DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
 
@@ -23,14 +28,16 @@ def dtype_name(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
 
-def apply(operation: Operation, x: mx.array, columns: int, rows: int) -> mx.array:
-    """Check a user's x, and run the operation unless x is empty."""
-    if not isinstance(x, mx.array):
-        x = as_mlx(x, "x")
-    if x.dtype not in FLOAT_DTYPES.values():
-        raise InputError(f"x is {dtype_name(x.dtype)}, but must be float32, float16 or bfloat16")
-    check_input_shape(x.shape, columns)
-    return operation(x) if x.size else mx.zeros((*x.shape[:-1], rows), x.dtype)
+def always(operation: Operation) -> Planner:
+    return lambda shape, dtype: operation
+
+
+def checked_plan(planner: Planner, columns: int, rows: int, shape: Shape, dtype: mx.Dtype) -> Operation:
+    """The plan for a user's x, which may be wrong or empty."""
+    if dtype not in FLOAT_DTYPES.values():
+        raise InputError(f"x is {dtype_name(dtype)}, but must be float32, float16 or bfloat16")
+    check_input_shape(shape, columns)
+    return planner(shape, dtype) if all(shape) else lambda x: mx.zeros((*shape[:-1], rows), dtype)
 
 
 def as_mlx(value: object, name: str) -> mx.array:
@@ -40,22 +47,28 @@ def as_mlx(value: object, name: str) -> mx.array:
         raise InputError(f"{name} must be an MLX or NumPy array of numbers, not {type(value).__name__}") from error
 
 
-class Linear(nn.Module):
-    """One matrix in a backend's layout. Calling it gives `(x @ W.T) * scale + bias` in x's dtype."""
+class Planned(nn.Module):
+    """A module from `[..., columns]` to `[..., rows]` that keeps its latest plans."""
 
-    def __init__(self, matrix: QuantizedMatrix) -> None:
+    def __init__(self, planner: Planner, columns: int, rows: int) -> None:
         super().__init__()
-        self.source = matrix
+        self.plan = functools.lru_cache(PLANS_KEPT)(functools.partial(checked_plan, planner, columns, rows))
 
     def __call__(self, x: mx.array) -> mx.array:
-        rows, columns = self.source.shape
-        return apply(self.product, x, columns, rows)
+        if type(x) is not mx.array:
+            x = as_mlx(x, "x")
+        return self.plan(x.shape, x.dtype)(x)
+
+
+class Linear(Planned):
+    """One matrix in a backend's layout. Calling it gives `(x @ W.T) * scale + bias` in x's dtype."""
+
+    def __init__(self, matrix: QuantizedMatrix, planner: Planner) -> None:
+        super().__init__(planner, matrix.shape[1], matrix.shape[0])
+        self.source = matrix
 
     def __deepcopy__(self, memo: object) -> "Linear":
         return self  # Its weights never change.
-
-    def product(self, x: mx.array) -> mx.array:
-        raise NotImplementedError
 
     def lookup(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
         """The rows `W[ids] * scale`."""
@@ -75,7 +88,7 @@ class Backend(abc.ABC, Generic[L]):
     def linear(self, matrix: QuantizedMatrix) -> L: ...
 
     @abc.abstractmethod
-    def block(self, gate: L, up: L, down: L, activation: str) -> Operation:
+    def block(self, gate: L, up: L, down: L, activation: str) -> Planner:
         """`down(activation(gate(x)) * up(x))`."""
 
     @abc.abstractmethod
@@ -85,6 +98,10 @@ class Backend(abc.ABC, Generic[L]):
     @abc.abstractmethod
     def run_once(self, x: mx.array, weights: Sequence[Weight], activation: str) -> mx.array:
         """The block on a gate, up and down that a caller holds, some or all of them plain arrays."""
+
+    def held_bytes(self, matrix: QuantizedMatrix) -> int:
+        """The memory that it can't run this matrix without."""
+        return matrix.loaded_bytes
 
     def loaded(self, matrix: QuantizedMatrix) -> L:
         """Like `linear`, but the matrix keeps the result."""

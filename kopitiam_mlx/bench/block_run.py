@@ -1,7 +1,6 @@
 """Measuring one block: load each contender, check it at each length, and only then time it."""
 
 import itertools
-import math
 import time
 import tracemalloc
 from collections.abc import Callable, Sequence
@@ -14,13 +13,13 @@ from .. import accuracy, reference
 from ..errors import UnsupportedError
 from ..formats.matrix import BlockWeights, QuantizedMatrix
 from ..progress import Reporter
-from . import limits, machine
+from . import limits
 from .contenders import CONTENDERS, Call, Contender
+from .fitting import copy_count
 from .report import Entrant, Result, Row, Workload
 from .sampling import Sampler, Subject
 
 DISTINCT_ROWS = 61  # Longer inputs repeat these, so one reference checks every row. No tile divides a prime.
-MAX_COPIES = 1024
 QUEUE_DEPTH = 8
 SHORT_SECONDS = 0.01  # On a longer call, neither a first call's set-up nor the wait for an evaluation shows.
 # A contender is skipped where a call would take this long and be this many times slower than the fastest.
@@ -43,18 +42,6 @@ def available(names: Sequence[str], weights: BlockWeights, dtype: mx.Dtype) -> d
     return found
 
 
-def copy_count(contender: Contender, rotate: bool) -> int:
-    return min(math.ceil(machine.rotation_bytes() / contender.weight_bytes), MAX_COPIES) if rotate else 1
-
-
-def memory_needed(weights: BlockWeights, contenders: Sequence[Contender], rotate: bool, longest: int) -> int:
-    loaded = sum(contender.weight_bytes * copy_count(contender, rotate) for contender in contenders)
-    converting = any(not contender.ours and not contender.native_bytes for contender in contenders)
-    temporaries = 16 * weights.hidden * weights.ffn * converting
-    activations = longest * (16 * weights.ffn + 40 * weights.hidden)
-    return loaded + temporaries + activations + machine.rotation_bytes()
-
-
 def timed(load: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
     return load(), time.perf_counter() - start
@@ -63,7 +50,7 @@ def timed(load: Callable[[], Any]) -> tuple[Any, float]:
 class _Runner:
     """A loaded contender."""
 
-    def __init__(self, contender: Contender, entrant: Entrant, rotate: bool) -> None:
+    def __init__(self, contender: Contender, entrant: Entrant, rotation: int, lender: "_Runner | None") -> None:
         self.contender, self.entrant = contender, entrant
         if contender.ours:
             contender.load()  # The first load of a type may compile its loader.
@@ -76,8 +63,11 @@ class _Runner:
         finally:
             tracemalloc.stop()
         entrant.peak_load_bytes = traced + max(mx.get_peak_memory() - before, 0) + contender.native_bytes
-        entrant.copies = copy_count(contender, rotate)
-        self.copies = [first, *(contender.copy(first) for _ in range(entrant.copies - 1))]
+        if lender:
+            self.copies: list[Any] = list(map(contender.borrow, lender.copies))
+        else:
+            self.copies = [first, *(contender.copy(first) for _ in range(copy_count(contender, rotation) - 1))]
+        entrant.copies = len(self.copies)
         self.seconds: dict[int, float] = {}  # for one call, by length
 
     def forecast(self, length: int) -> float:
@@ -103,7 +93,7 @@ class BlockRun:
         self._expected: dict[str, np.ndarray] = {}
 
     def run(
-        self, contenders: dict[str, Contender | str], lengths: Sequence[int], rotate: bool, report: Reporter
+        self, contenders: dict[str, Contender | str], lengths: Sequence[int], rotation: int, report: Reporter
     ) -> None:
         """Add the entrants and then each finished row to the workload."""
         report("computing the reference", 0)
@@ -115,14 +105,18 @@ class BlockRun:
             report(f"loading {name}", 0)
             entrant = Entrant(name, contender.ours, contender.description, weight_bytes=contender.weight_bytes)
             entrant.bandwidth_limit, entrant.arithmetic_limit = contender.bandwidth_limit, contender.arithmetic_limit
-            self._runners.append(runner := _Runner(contender, entrant, rotate))
+            lenders = (r for r in self._runners if contender.layout and r.contender.layout == contender.layout)
+            self._runners.append(runner := _Runner(contender, entrant, rotation, next(lenders, None)))
             own = contender.checked_against(runner.copies[0])
             self._expected[name] = shared if own == self.weights.matrices else self._reference(own)
             self.workload.entrants.append(entrant)
+            del own
+            mx.clear_cache()  # Or MLX would keep what loading needed.
         for index, length in enumerate(lengths):
             on_round = lambda done: report(f"timing length {length}", (index + done) / len(lengths))  # noqa: B023, E731
             on_round(0)
             self.workload.rows.append(self._row(length, on_round))
+            mx.clear_cache()
 
     def _reference(self, matrices: Sequence[QuantizedMatrix]) -> np.ndarray:
         return reference.swiglu_mlp(self._rows, *matrices, activation=self.weights.activation)

@@ -10,20 +10,24 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from .. import accuracy, reference
-from ..backends import default_backend, get_backend
+from .. import accuracy, host, reference
+from ..backends import default_backend, get_backend, slabs
+from ..backends.base import Planned
 from ..backends.metal import MetalBackend
 from ..backends.metal.candidates import CANDIDATES
+from ..backends.metal.timing import MOST_TRIAL_BYTES
+from ..backends.packed import affine_bytes
 from ..errors import InputError, UnsupportedError
 from ..formats.form import Coded
 from ..formats.matrix import BlockWeights, QuantizedMatrix
 from ..mlp import GatedMLP
-from ..threads import thread_count
+from ..text import counted
 from . import ggml, limits, machine
 
 Call = Callable[[], Any]
 # For peers that round activations to int8 in blocks of 256, or that add up in 16 bits. A wrong result is near 1.
 COARSE_PEER_LIMIT = 0.1
+_CONVERTING_BYTES = 20  # for each weight of one matrix: a few temporaries, and float32 values to check against
 _STOCK_BITS = (2, 3, 4, 5, 6, 8)
 
 
@@ -38,6 +42,9 @@ class Contender(abc.ABC):
     arithmetic_limit: str | None = limits.CPU_FLOAT
     lazy = False  # whether calls can be queued and evaluated together
     native_bytes = 0  # what a copy holds outside NumPy's and MLX's accounts
+    added_bytes = 0  # what a copy may come to hold beside its weights
+    passing_bytes = 0  # what loading or one call may need for a moment
+    layout: str | None = None  # Contenders with the same one take turns on the same copies.
 
     def __init__(self, weights: BlockWeights, dtype: mx.Dtype) -> None:
         self.weights, self.dtype = weights, dtype
@@ -48,6 +55,10 @@ class Contender(abc.ABC):
 
     def copy(self, loaded: Any) -> Any:
         return self.load()
+
+    def borrow(self, loaded: Any) -> Any:
+        """A copy that shares the memory of one from a contender with the same layout."""
+        return loaded
 
     def calls(self, copies: Sequence[Any], x: mx.array) -> list[Call]:
         """For each copy, a function that gives the block's result, perhaps unevaluated."""
@@ -61,7 +72,7 @@ class Contender(abc.ABC):
 
     def _use_default_device(self) -> None:
         self.lazy = True
-        if mx.default_device() == mx.gpu:
+        if host.current.gpu_is_default():
             self._use_gpu()
 
 
@@ -76,6 +87,9 @@ class Ours(Contender):
         self.weight_bytes, self.error_limit = weights.loaded_bytes, accuracy.error_limit(weights, dtype, name)
         if name != "cpu":
             self._use_default_device()
+            self.layout, self.passing_bytes = "packed", max(slabs.MOST_LIVE_BYTES, MOST_TRIAL_BYTES)
+            scales = [mx.float32, *[mx.float16] * (name == "metal" and dtype != mx.float32)]
+            self.added_bytes = sum(affine_bytes(m.format.form, m.shape, d) for m in weights.matrices for d in scales)
         else:
             self.native_bytes = self.weight_bytes
             self.arithmetic_limit = limits.CPU_INT8 if weights.any_quantized else limits.CPU_FLOAT
@@ -85,6 +99,10 @@ class Ours(Contender):
     def load(self) -> GatedMLP:
         return GatedMLP(self.weights, self.backend)
 
+    def borrow(self, loaded: GatedMLP) -> Planned:
+        planner = self.backend.block(loaded.gate_proj, loaded.up_proj, loaded.down_proj, self.weights.activation)
+        return Planned(planner, self.weights.hidden, self.weights.hidden)
+
 
 class _InMlx(Contender):
     """The block written as mlx-lm writes it, and compiled. A copy is each matrix's arrays."""
@@ -92,6 +110,7 @@ class _InMlx(Contender):
     def __init__(self, weights: BlockWeights, dtype: mx.Dtype) -> None:
         super().__init__(weights, dtype)
         self._use_default_device()
+        self.passing_bytes = _CONVERTING_BYTES * weights.hidden * weights.ffn
         self.error_limit = (
             accuracy.HALF_LIMIT if dtype == mx.float32 and not accuracy.uses_tf32() else COARSE_PEER_LIMIT
         )
@@ -173,6 +192,7 @@ class Numpy(Contender):
         super().__init__(weights, dtype)
         self.description = f"NumPy on dequantized float32 weights, with {machine.numpy_blas()}"
         self.weight_bytes, self.error_limit = 12 * weights.hidden * weights.ffn, accuracy.HALF_LIMIT
+        self.passing_bytes = _CONVERTING_BYTES * weights.hidden * weights.ffn
 
     def load(self) -> list[np.ndarray]:
         return [reference.dequantize(matrix) * np.float32(matrix.scale) for matrix in self.weights.matrices]
@@ -195,28 +215,34 @@ class Numpy(Contender):
 
 
 class LlamaCpp(Contender):
-    def __init__(self, weights: BlockWeights, dtype: mx.Dtype, *, gpu: bool, repack: bool) -> None:
+    def __init__(
+        self, weights: BlockWeights, dtype: mx.Dtype, *, gpu: bool = False, repack: bool = False, blas: bool = False
+    ) -> None:
         super().__init__(weights, dtype)
-        self._device, self._repack = ggml.device(gpu, thread_count()), repack
+        self._device, self._repack = ggml.device(ggml.GPU if gpu else ggml.CPU, ggml.threads()), repack
+        self._blas = ggml.device(ggml.BLAS, ggml.threads()) if blas else None
         if repack and all(self._device.buffer_type(matrix) == self._device.plain for matrix in weights.matrices):
             raise UnsupportedError("it has no repacked layout for these types on this CPU")
-        self.description = (
-            f"llama.cpp on the {'GPU' if gpu else 'CPU'}, in its {'repacked' if repack else 'plain'} layout"
-        )
+        where = "the GPU" if gpu else f"{counted(ggml.threads(), 'CPU thread')}{' and BLAS' * blas}"
+        self.description = f"llama.cpp on {where}, in its {'repacked' if repack else 'plain'} layout"
+        self.layout = None if gpu or repack else "ggml"
+        self.passing_bytes = 4 * weights.hidden * weights.ffn * blas
         self.weight_bytes = self.native_bytes = weights.nbytes
         self.error_limit = COARSE_PEER_LIMIT
         if gpu:
             self._use_gpu()
-        elif "BF16" in weights.type_names:
+        elif "BF16" in weights.type_names and not blas:
             self.arithmetic_limit = None  # It may use bfloat16 instructions, whose peak isn't measured.
-        elif weights.any_quantized:
+        elif weights.any_quantized and not blas:
             self.arithmetic_limit = limits.CPU_INT8
 
     def load(self) -> ggml.Block:
         return ggml.Block(self.weights, self._device, self._repack)
 
     def calls(self, copies: Sequence[Any], x: mx.array) -> list[Call]:
-        return ggml.calls(list(copies), self._device, np.array(x.astype(mx.float32)))
+        if self._blas and len(x) < ggml.BLAS_FROM:
+            raise UnsupportedError(f"it uses BLAS from {ggml.BLAS_FROM} tokens")
+        return ggml.calls(list(copies), self._device, np.array(x.astype(mx.float32)), self._blas)
 
 
 CONTENDERS: dict[str, Callable[[BlockWeights, mx.Dtype], Contender]] = {
@@ -224,9 +250,10 @@ CONTENDERS: dict[str, Callable[[BlockWeights, mx.Dtype], Contender]] = {
     "stock": StockMlx,
     "dense": DenseMlx,
     "numpy": Numpy,
-    "llama.cpp": functools.partial(LlamaCpp, gpu=False, repack=False),
-    "llama.cpp:pack": functools.partial(LlamaCpp, gpu=False, repack=True),
-    "llama.cpp:gpu": functools.partial(LlamaCpp, gpu=True, repack=False),
+    "llama.cpp": LlamaCpp,
+    "llama.cpp:pack": functools.partial(LlamaCpp, repack=True),
+    "llama.cpp:blas": functools.partial(LlamaCpp, blas=True),
+    "llama.cpp:gpu": functools.partial(LlamaCpp, gpu=True),
 }
 
 
@@ -240,5 +267,5 @@ def select(names: Sequence[str] | None, known: Sequence[str]) -> list[str]:
             raise InputError(f"{name!r} is not a contender; choose from auto, {', '.join(known)}")
         variants = [other for other in known if other.startswith(f"{name}:")]
         needs_gpu = (variant for variant in variants if variant.startswith("metal:") or variant.endswith(":gpu"))
-        chosen += [name, *sorted(set(variants) - set(() if mx.metal.is_available() else needs_gpu), key=known.index)]
+        chosen += [name, *sorted(set(variants) - set(() if host.current.metal else needs_gpu), key=known.index)]
     return list(dict.fromkeys(chosen))

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib.util
 import itertools
-import sys
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -13,11 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from .. import host
 from ..errors import UnsupportedError, require_extra
 from ..formats.matrix import BlockWeights, QuantizedMatrix
 from ..formats.types import FORMATS
+from ..threads import requested_threads
 
-_F32, _CPU_DEVICE, _GPU_DEVICE, _WEIGHTS_USAGE = 0, 0, 1, 1
+_F32, _WEIGHTS_USAGE = 0, 1
+CPU, GPU, BLAS = 0, 1, 3  # kinds of device. The last is any accelerator beside the CPU: on a Mac, Accelerate.
+BLAS_FROM = 32  # tokens; ggml keeps fewer on its own kernels
 _BUFFER_FIELD = 8  # The offset of `buffer` in ggml_tensor.
 _POINTER = c_void_p
 
@@ -50,7 +53,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_buffer_type": (_POINTER, _POINTER),
     "backend_dev_backend_reg": (_POINTER, _POINTER),
     "backend_reg_get_proc_address": (_POINTER, _POINTER, c_char_p),
-    "backend_cpu_set_n_threads": (None, _POINTER, c_int),
     "backend_cpu_set_threadpool": (None, _POINTER, _POINTER),
     "backend_supports_op": (c_bool, _POINTER, _POINTER),
     "backend_buft_alloc_buffer": (_POINTER, _POINTER, c_size_t),
@@ -60,6 +62,11 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_tensor_set": (None, _POINTER, _POINTER, c_size_t, c_size_t),
     "backend_tensor_get": (None, _POINTER, _POINTER, c_size_t, c_size_t),
     "backend_graph_compute": (c_int, _POINTER, _POINTER),
+    "backend_sched_new": (_POINTER, _POINTER, _POINTER, c_int, c_size_t, c_bool, c_bool),
+    "backend_sched_free": (None, _POINTER),
+    "backend_sched_reset": (None, _POINTER),
+    "backend_sched_alloc_graph": (c_bool, _POINTER, _POINTER),
+    "backend_sched_graph_compute": (c_int, _POINTER, _POINTER),
 }
 SILENT_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, _POINTER)(lambda *_: None)
 
@@ -69,18 +76,22 @@ def library() -> Any:
     require_extra("llama_cpp", "llama-cpp", "llama.cpp")
     package = importlib.util.find_spec("llama_cpp")
     assert package and package.origin
-    suffix = "dylib" if sys.platform == "darwin" else "so"
     try:
-        # Looking a symbol up in libggml also searches the libraries that it links to.
-        shared = ctypes.CDLL(str(Path(package.origin).parent / "lib" / f"libggml.{suffix}"))
+        # Looking a symbol up in libggml.dylib or libggml.so also searches the libraries that it links to.
+        shared = ctypes.CDLL(str(min(Path(package.origin).parent.glob("lib/libggml.[ds]*"))))
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(shared, f"ggml_{name}")
             function.restype, function.argtypes = result, arguments
             setattr(shared, name, function)
-    except (OSError, AttributeError) as error:
+    except (OSError, AttributeError, ValueError) as error:
         raise UnsupportedError("the installed llama-cpp-python lacks the ggml library that is needed") from error
     shared.log_set(ctypes.cast(SILENT_LOG, _POINTER), None)
     return shared
+
+
+def threads() -> int:
+    """The user's count, or else the one that llama.cpp would choose."""
+    return requested_threads() or host.current.fastest_cores()
 
 
 def quantize(values: np.ndarray, type_name: str) -> QuantizedMatrix:
@@ -96,20 +107,21 @@ def quantize(values: np.ndarray, type_name: str) -> QuantizedMatrix:
 class Device:
     """One of ggml's backends, set up as llama.cpp sets it up."""
 
-    def __init__(self, gpu: bool, threads: int) -> None:
+    def __init__(self, kind: int, threads: int) -> None:
         ggml = library()
-        device = ggml.backend_dev_by_type(_GPU_DEVICE if gpu else _CPU_DEVICE)
+        device = ggml.backend_dev_by_type(kind)
         if not device:
-            raise UnsupportedError("this build of llama.cpp has no GPU backend")
+            raise UnsupportedError(f"this build of llama.cpp has no {'GPU' if kind == GPU else 'BLAS'} backend")
         self.backend = ggml.backend_dev_init(device, None)
         self.plain = ggml.backend_dev_buffer_type(device)
         self.repacking: list[int] = []
-        if not gpu:
-            ggml.backend_cpu_set_n_threads(self.backend, threads)
+        registry = ggml.backend_dev_backend_reg(device)
+        if entry := ggml.backend_reg_get_proc_address(registry, b"ggml_backend_set_n_threads"):
+            ctypes.CFUNCTYPE(None, _POINTER, c_int)(entry)(self.backend, threads)
+        if kind == CPU:
             parameters = ctypes.create_string_buffer(4096)  # Room for ggml_threadpool_params.
             ggml.threadpool_params_init(parameters, threads)
             ggml.backend_cpu_set_threadpool(self.backend, ggml.threadpool_new(parameters))
-            registry = ggml.backend_dev_backend_reg(device)
             entry = ggml.backend_reg_get_proc_address(registry, b"ggml_backend_dev_get_extra_bufts")
             listed = ctypes.CFUNCTYPE(POINTER(_POINTER), _POINTER)(entry)(device)
             self.repacking = list(itertools.takewhile(bool, listed))
@@ -185,10 +197,17 @@ class Block:
         return project(down, gated(arena.context, project(gate, x), project(up, x)))
 
 
-def calls(blocks: list[Block], on: Device, x: np.ndarray) -> list[Callable[[], np.ndarray]]:
+def calls(blocks: list[Block], on: Device, x: np.ndarray, blas: Device | None = None) -> list[Callable[[], np.ndarray]]:
     """For each block, a function that computes it on float32 `[tokens, hidden]`. Like layers, they share scratch."""
     ggml, owner = library(), _Arena()
-    allocator = owner.own(ggml.gallocr_new(on.plain), ggml.gallocr_free)
+    if blas:  # ggml's scheduler gives it the products, as it does in llama.cpp. It holds one graph at a time.
+        backends = (_POINTER * 2)(blas.backend, on.backend)
+        runner = owner.own(ggml.backend_sched_new(backends, None, 2, 64, False, True), ggml.backend_sched_free)
+        allocate, compute = functools.partial(ggml.backend_sched_alloc_graph, runner), ggml.backend_sched_graph_compute
+    else:
+        allocator = owner.own(ggml.gallocr_new(on.plain), ggml.gallocr_free)
+        allocate = functools.partial(ggml.gallocr_alloc_graph, allocator)
+        runner, compute = on.backend, ggml.backend_graph_compute
     result = np.empty_like(x)
     x_address, result_address = x.ctypes.data, result.ctypes.data
 
@@ -200,16 +219,21 @@ def calls(blocks: list[Block], on: Device, x: np.ndarray) -> list[Callable[[], n
         ggml.set_output(target)
         graph = ggml.new_graph_custom(arena.context, 32, False)
         ggml.build_forward_expand(graph, target)
-        if not ggml.gallocr_alloc_graph(allocator, graph):
+        if not allocate(graph):
             raise UnsupportedError("llama.cpp ran out of memory")
 
         def call(alive: object = (owner, arena, block)) -> np.ndarray:
             ggml.backend_tensor_set(source, x_address, 0, x.nbytes)
-            if ggml.backend_graph_compute(on.backend, graph):
+            if compute(runner, graph):
                 raise UnsupportedError("llama.cpp couldn't compute the block")
             ggml.backend_tensor_get(target, result_address, 0, x.nbytes)
             return result
 
         return call
 
-    return [prepare(block) for block in blocks]
+    def scheduled(block: Block) -> np.ndarray:
+        """This adds tens of microseconds to a call that expands every weight."""
+        ggml.backend_sched_reset(runner)
+        return prepare(block)()
+
+    return [functools.partial(scheduled, block) if blas else prepare(block) for block in blocks]

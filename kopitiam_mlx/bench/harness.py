@@ -15,6 +15,7 @@ import mlx.core as mx
 import numpy as np
 import threadpoolctl
 
+from .. import host
 from ..backends.base import FLOAT_DTYPES, dtype_name
 from ..backends.metal import choice
 from ..capacity import require_memory
@@ -26,7 +27,7 @@ from ..formats.types import FORMATS
 from ..progress import Reporter
 from ..text import byte_size
 from ..threads import thread_count
-from . import block_run, contenders, machine, synthetic
+from . import block_run, contenders, fitting, machine, synthetic
 from .presets import PRESETS
 from .report import Report, Workload
 from .sampling import Sampler
@@ -107,30 +108,33 @@ def _workload(
 
 def _block_jobs(request: Request) -> Iterator[Job]:
     names = contenders.select(request.contenders, list(contenders.CONTENDERS))
-    dtype = FLOAT_DTYPES[request.dtype or ("float16" if mx.default_device() == mx.gpu else "float32")]
+    dtype = FLOAT_DTYPES[request.dtype or ("float16" if host.current.gpu_is_default() else "float32")]
 
-    def require_room(weights: BlockWeights) -> None:
+    def fitted(weights: BlockWeights) -> fitting.Fit:
         found = block_run.available(names, weights, dtype)
-        usable = [entry for entry in found.values() if not isinstance(entry, str)]
+        usable = {name: entry for name, entry in found.items() if not isinstance(entry, str)}
         if not usable:
             raise UnsupportedError(
                 "no contender can run: " + "; ".join(f"{name}: {why}" for name, why in found.items())
             )
-        needed = block_run.memory_needed(weights, usable, request.rotate, max(request.lengths))
-        require_memory(needed, "this run", "choose fewer --contenders, a smaller shape or a shorter --seq")
+        return fitting.fit_block(weights, usable, request.rotate, max(request.lengths))
 
     def read(path: str | Path) -> BlockWeights:
         return Blocks(open_model(path), request.activation).weights(request.layer, request.expert)
 
-    def run(name: str, weights: BlockWeights, report: Report, progress: Reporter) -> None:
+    def run(name: str, weights: BlockWeights, fit: fitting.Fit, report: Report, progress: Reporter) -> None:
         report.workloads.append(workload := _workload("block", name, request, weights, weights.type_names, dtype))
         measuring = block_run.BlockRun(workload, weights, dtype, Sampler(request.precision, request.budget))
-        measuring.run(block_run.available(names, weights, dtype), request.lengths, request.rotate, progress)
+        report.notes += fit.notes(name)
+        found = block_run.available(names, weights, dtype) | dict.fromkeys(fit.dropped, fitting.DROPPED)
+        measuring.run(found, request.lengths, fit.rotation, progress)
 
     if request.model is not None:
-        require_room(weights := read(request.model))
+        weights = read(request.model)
         expert = "" if request.expert is None else f", expert {request.expert}"
-        yield functools.partial(run, f"{public_name(request.model)}, layer {request.layer}{expert}", weights)
+        yield functools.partial(
+            run, f"{public_name(request.model)}, layer {request.layer}{expert}", weights, fitted(weights)
+        )
         return
     unwritten = InMemory(np.empty(0, np.uint8))  # Shapes and types are enough to know what a run needs.
     for shape in request.shapes:
@@ -138,15 +142,17 @@ def _block_jobs(request: Request) -> Iterator[Job]:
         for quant in request.quants:
             tensors = synthetic.block_tensors(hidden, ffn, quant)
             gate, up, down = (QuantizedMatrix(n, FORMATS[t.type_name], t.shape, unwritten) for n, t in tensors.items())  # type: ignore[arg-type]
-            require_room(BlockWeights(gate, up, down))
+            fit = fitted(BlockWeights(gate, up, down))
             name = f"{shape if isinstance(shape, str) else f'{hidden}x{ffn}'} {quant}"
-            yield _on_synthetic_file("llama", tensors, {}, lambda path, *rest, name=name: run(name, read(path), *rest))
+            yield _on_synthetic_file(
+                "llama", tensors, {}, lambda path, *rest, name=name, fit=fit: run(name, read(path), fit, *rest)
+            )
 
 
 def _model_jobs(request: Request) -> Iterator[Job]:
     require_extra("mlx_lm", "llm", "--whole-model")
     from ..llm.description import describe
-    from .model_run import MODEL_CONTENDERS, measure_model
+    from .model_run import MODEL_CONTENDERS, fit_model, measure_model
 
     names = contenders.select(request.contenders or ["auto", "llama.cpp"], MODEL_CONTENDERS)
 
@@ -157,7 +163,9 @@ def _model_jobs(request: Request) -> Iterator[Job]:
             workload := _workload("model", name, request, description.layers[0].block, types, description.dtype)
         )
         sampler = Sampler(request.precision, request.budget)
-        measure_model(workload, file, description, names, request.lengths, sampler, progress)
+        fit = fit_model(description, names, max(request.lengths))
+        report.notes += fit.notes(name)
+        measure_model(workload, file, description, names, fit.dropped, request.lengths, sampler, progress)
 
     if request.model is not None:
         yield functools.partial(run, public_name(request.model), request.model)
@@ -165,9 +173,7 @@ def _model_jobs(request: Request) -> Iterator[Job]:
     for shape in map(str, request.shapes):
         for quant in request.quants:
             metadata, tensors = synthetic.model_contents(PRESETS[shape], quant)
-            require_memory(
-                len(names) * sum(t.nbytes for t in tensors.values()), "this run", "choose a smaller --preset"
-            )
+            require_memory(sum(tensor.nbytes for tensor in tensors.values()), "this run", "choose a smaller --preset")
             yield _on_synthetic_file(
                 PRESETS[shape].architecture, tensors, metadata, functools.partial(run, f"{shape} {quant}")
             )

@@ -1,7 +1,6 @@
 """Probes of what this machine can do at best. They are timed in the same rounds as the contenders."""
 
 import functools
-import sys
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,11 +8,13 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from .. import host
 from ..backends.cpu import instruction_sets, peaks
 from . import machine
 
 CPU_BANDWIDTH, CPU_INT8, CPU_FLOAT = "cpu_bandwidth", "cpu_int8", "cpu_float32"
 GPU_BANDWIDTH, GPU_FLOAT = "gpu_bandwidth", "gpu_float16"
+SQUARE = 2048  # the side of the matrices that probes multiply
 
 
 class Probe(NamedTuple):
@@ -37,10 +38,10 @@ def _cpu_bandwidth() -> Probe:
 
 def _cpu_arithmetic(int8: bool) -> Probe:
     program, operations = peaks.multiplying_program(instruction_sets.available()[0], int8)
-    if int8 or sys.platform != "darwin":
+    if int8 or not host.current.is_mac:
         return Probe(program.run, operations)
-    square = np.ones((1024, 1024), np.float32)  # On a Mac, BLAS has a matrix unit that our probe can't reach.
-    return _best([Probe(lambda: square @ square, 2 * 1024**3), Probe(program.run, operations)])
+    square = np.ones((SQUARE // 2,) * 2, np.float32)  # On a Mac, BLAS has a matrix unit that our probe can't reach.
+    return _best([Probe(lambda: square @ square, 2 * len(square) ** 3), Probe(program.run, operations)])
 
 
 def _queued(operation: Callable[[], mx.array], amount: int, calls: int = 8) -> Probe:
@@ -53,8 +54,8 @@ def _gpu_bandwidth() -> Probe:
 
 
 def _gpu_arithmetic() -> Probe:
-    square = mx.ones((2048, 2048), mx.float16)
-    return _queued(lambda: square @ square.T, 2 * 2048**3)
+    square = mx.ones((SQUARE, SQUARE), mx.float16)
+    return _queued(lambda: square @ square.T, 2 * SQUARE**3)
 
 
 _PROBES: dict[str, Callable[[], Probe]] = {

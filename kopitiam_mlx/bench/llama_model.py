@@ -9,15 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UnsupportedError
-from ..threads import thread_count
 from . import ggml
 
 
 class LlamaModel:
-    """llama.cpp's defaults, but for the threads, the context's length and the options given."""
+    """llama.cpp's defaults, but for the context's length and the options given. It uses BLAS by itself."""
 
     def __init__(self, path: Path, context: int, *, gpu: bool = False, repack: bool = True, flash: bool = True) -> None:
-        ggml.device(gpu, thread_count())  # Raises if it is unavailable.
+        ggml.device(ggml.GPU if gpu else ggml.CPU, ggml.threads())  # Raises if it is unavailable.
         import llama_cpp
 
         self._api = api = llama_cpp
@@ -26,7 +25,7 @@ class LlamaModel:
         loading, running = api.llama_model_default_params(), api.llama_context_default_params()
         loading.n_gpu_layers, loading.use_extra_bufts = 999 * gpu, repack
         running.n_ctx = running.n_batch = context
-        running.n_threads = running.n_threads_batch = thread_count()
+        running.n_threads = running.n_threads_batch = ggml.threads()
         running.op_offload = running.offload_kqv = gpu
         if not flash:
             running.flash_attn_type = api.LLAMA_FLASH_ATTN_TYPE_DISABLED

@@ -2,15 +2,12 @@
 
 import importlib.metadata
 import platform
-import subprocess
-import sys
 from pathlib import Path
 
 import mlx.core as mx
-import psutil
 import threadpoolctl
 
-from .. import __version__, accuracy
+from .. import __version__, accuracy, host
 from ..backends.cpu import instruction_sets
 from ..text import byte_size
 
@@ -19,24 +16,16 @@ VIRTUAL_GPU_NOTE = "The GPU is virtual. These timings say little about real Appl
 REFERENCE_BLAS_NOTE = "MLX is running on reference BLAS here, which makes its matmul far slower than on a Mac."
 
 
-def gpu_name() -> str | None:
-    return str(mx.device_info(mx.gpu)["device_name"]) if mx.is_available(mx.gpu) else None
-
-
-def _sysctl(name: str) -> str:
-    return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, check=False).stdout.strip()
-
-
 def describe() -> dict[str, str]:
-    on_mac = sys.platform == "darwin"
+    here = host.current
     machine = {
-        "cpu": _sysctl("machdep.cpu.brand_string") if on_mac else str(mx.device_info(mx.cpu)["device_name"]),
-        "cores": str(psutil.cpu_count()),
+        "cpu": here.sysctl("machdep.cpu.brand_string") if here.is_mac else str(mx.device_info(mx.cpu)["device_name"]),
+        "cores": str(here.cpu_count()),
         "instructions": instruction_sets.chosen().name,
-        "memory": byte_size(psutil.virtual_memory().total),
-        "system": f"{'macOS ' + platform.mac_ver()[0] if on_mac else platform.system()} {platform.machine()}",
+        "memory": byte_size(here.memory()[0]),
+        "system": here.system(),
     }
-    return machine | ({"gpu": gpu} if (gpu := gpu_name()) else {})
+    return machine | ({"gpu": gpu.name} if (gpu := here.gpu()) else {})
 
 
 def versions() -> dict[str, str]:
@@ -48,12 +37,12 @@ def versions() -> dict[str, str]:
 
 
 def notes() -> list[str]:
-    found = []
-    if (gpu := gpu_name()) and (
-        "virtual" in gpu.lower() or (sys.platform == "darwin" and _sysctl("kern.hv_vmm_present") == "1")
+    found, here = [], host.current
+    if (gpu := here.gpu()) and (
+        "virtual" in gpu.name.lower() or (here.is_mac and here.sysctl("kern.hv_vmm_present") == "1")
     ):
         found.append(VIRTUAL_GPU_NOTE)
-    if mx.default_device() == mx.cpu and any(Path(mx.__file__).parents[1].glob("mlx*.libs/libblas*")):
+    if not here.gpu_is_default() and any(Path(mx.__file__).parents[1].glob("mlx*.libs/libblas*")):
         found.append(REFERENCE_BLAS_NOTE)
     if accuracy.uses_tf32():
         found.append(accuracy.TF32_NOTE)
@@ -69,8 +58,4 @@ def numpy_blas() -> str:
 
 def rotation_bytes() -> int:
     """Enough weights that none is still in a cache when its turn comes again."""
-    sizes = [
-        int(path.read_text().strip("K\n")) << 10 for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")
-    ]
-    # macOS doesn't tell the size of the system-level cache.
-    return max(4 * max(sizes), 256 << 20) if sizes else 512 << 20
+    return 4 * host.current.cache_bytes()

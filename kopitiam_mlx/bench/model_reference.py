@@ -7,13 +7,13 @@ import mlx.core as mx
 import numpy as np
 
 from .. import reference
-from ..backends.base import Backend, Linear, Operation, RoutedOperation
+from ..backends.base import Backend, Linear, Planner, RoutedOperation, always
 from ..formats.matrix import QuantizedMatrix
 
 
 class _ReferenceLinear(Linear):
-    def product(self, x: mx.array) -> mx.array:
-        return mx.array(reference.linear(reference.as_float64(x), self.source), x.dtype)
+    def __init__(self, matrix: QuantizedMatrix) -> None:
+        super().__init__(matrix, always(lambda x: mx.array(reference.linear(reference.as_float64(x), matrix), x.dtype)))
 
     def lookup(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
         rows = [reference.dequantize(self.source.rows(row, row + 1)) for row in np.asarray(ids).ravel().tolist()]
@@ -26,19 +26,21 @@ class ReferenceBackend(Backend[_ReferenceLinear]):
     def linear(self, matrix: QuantizedMatrix) -> _ReferenceLinear:
         return _ReferenceLinear(matrix)
 
-    def block(self, gate: Linear, up: Linear, down: Linear, activation: str) -> Operation:
-        return lambda x: self.run_once(x, [gate.source, up.source, down.source], activation)
+    def block(self, gate: Linear, up: Linear, down: Linear, activation: str) -> Planner:
+        return always(lambda x: self.run_once(x, [gate.source, up.source, down.source], activation))
 
     def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
         blocks = list(zip(*(stack.split(count) for stack in stacks), strict=True))
 
         def run(x: mx.array, experts: mx.array) -> mx.array:
-            choices = zip(x, np.asarray(experts), strict=True)
-            return mx.stack(
-                [mx.stack([self.run_once(row, blocks[e], activation) for e in chosen]) for row, chosen in choices]
-            )
+            choices = zip(x.flatten(0, -2), np.asarray(experts).reshape(-1, experts.shape[-1]), strict=True)
+            results = [self.run_once(row, blocks[expert], activation) for row, chosen in choices for expert in chosen]
+            return mx.stack(results).reshape(*experts.shape, -1)
 
         return run
+
+    def held_bytes(self, matrix: QuantizedMatrix) -> int:
+        return 0
 
     def run_once(self, x: mx.array, weights: Sequence[Any], activation: str) -> mx.array:
         return mx.array(reference.swiglu_mlp(x, *weights, activation=activation), x.dtype)

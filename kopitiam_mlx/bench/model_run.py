@@ -1,5 +1,6 @@
 """Measuring a whole model: a prompt, and generation after it. Ours runs through mlx-lm, as users run it."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,13 +12,15 @@ from mlx_lm.generate import generate_step, wired_limit
 from mlx_lm.models.cache import make_prompt_cache
 
 from .. import accuracy, reference
-from ..capacity import require_memory
+from ..backends import get_backend
 from ..errors import UnsupportedError
 from ..files.model import ModelFile
 from ..llm.description import Description
 from ..llm.model import build_model
 from ..progress import Reporter
+from . import ggml
 from .block_run import judge, timed
+from .fitting import DROPPED, Fit, fit_by_dropping
 from .llama_model import LlamaModel
 from .model_reference import ReferenceBackend
 from .report import Entrant, Result, Row, Workload
@@ -98,24 +101,41 @@ def _centred(logits: Any) -> np.ndarray:
     return values - values.mean()
 
 
+def _context(description: Description, longest: int) -> int:
+    if (context := longest + GENERATED + 1) > description.context:
+        raise UnsupportedError(
+            f"a prompt of {longest:,} and {GENERATED} more don't fit the context of {description.context:,}"
+        )
+    return context
+
+
+def fit_model(description: Description, names: Sequence[str], longest: int) -> Fit:
+    """Each contender holds the whole model, and a cache."""
+    layers, sizes = description.layers, {}
+    cache = 8 * _context(description, longest) * len(layers) * description.key_heads * description.head_size
+    for name in names:
+        with contextlib.suppress(UnsupportedError):  # One that can't run needs nothing.
+            if name in PEERS:
+                ggml.device(ggml.GPU if PEERS[name][1].get("gpu") else ggml.CPU, ggml.threads())
+            held = (lambda matrix: matrix.nbytes) if name in PEERS else get_backend(name).held_bytes
+            sizes[name] = sum(map(held, description.matrices)) + cache
+    # A GPU's run is the one to keep, and then llama.cpp's defaults.
+    spare = sorted(list(sizes)[:0:-1], key=lambda name: name.endswith(":gpu"))
+    return fit_by_dropping(list(sizes), spare, lambda kept: sum(sizes[name] for name in kept), 0, 0)
+
+
 def measure_model(
     workload: Workload,
     file: ModelFile,
     description: Description,
     names: Sequence[str],
+    dropped: Sequence[str],
     lengths: Sequence[int],
     sampler: Sampler,
     report: Reporter,
 ) -> None:
     """Add the entrants and then each finished row to the workload."""
-    context = max(lengths) + GENERATED + 1
-    if context > description.context:
-        raise UnsupportedError(
-            f"a prompt of {max(lengths):,} and {GENERATED} more don't fit the context of {description.context:,}"
-        )
-    size = sum(matrix.loaded_bytes for matrix in description.matrices)
-    cache = 8 * context * len(description.layers) * description.key_heads * description.head_size
-    require_memory(len(names) * (size + cache), "this run", "choose fewer --contenders")
+    context = _context(description, max(lengths))
     ids = np.random.default_rng(0).integers(description.embedding.shape[0], size=max(*lengths, CHECKED)).tolist()
     report("computing the reference", 0)
     expected = _centred(_Ours(replace(description, dtype=mx.float32), ReferenceBackend()).logits(ids[:CHECKED]))
@@ -129,6 +149,8 @@ def measure_model(
             entrant.description, options = PEERS[name]
             load = functools.partial(_Theirs, file.tensor("token_embd.weight").file.path, context, **options)
         try:
+            if name in dropped:
+                raise UnsupportedError(DROPPED)
             model, entrant.load_seconds = timed(load)
             error = accuracy.row_errors(_centred(model.logits(ids[:CHECKED])), expected)
             models[name] = model, judge(name, float(error), LOGITS_LIMIT)

@@ -43,7 +43,7 @@ def add_dtype(parser: argparse.ArgumentParser, default: str) -> None:
 
 def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--threads", type=between(1, MAX_THREADS), metavar="N", help="on the CPU (default: every core allowed)"
+        "--threads", type=between(1, MAX_THREADS), metavar="N", help="on the CPU (default: all but efficiency cores)"
     )
 
 

@@ -15,7 +15,7 @@ from mlx_lm.models.cache import BatchKVCache, KVCache
 from ..backends.base import dtype_name
 from ..backends.cpu import attention, token_steps
 from ..backends.cpu.bridge import to_numpy
-from ..backends.cpu.linear import MAX_TOKENS, product_steps, tiling
+from ..backends.cpu.linear import MAX_TOKENS, block_steps, product_steps, tiling
 from ..backends.cpu.memory import scratch
 from ..backends.cpu.panels import STEP
 from ..backends.cpu.programs import Call, Program, Step, lock
@@ -99,8 +99,9 @@ class _Plan:
                 self.actions += [Program(steps).run, functools.partial(self._route, module.mlp, layer.routing.chosen)]
                 steps = []
             else:
-                tile, padded = tiling(self.tokens, module.mlp.operation.matrices)
-                steps += module.mlp.operation.make_steps(self.normed[:padded], tile, self.change)
+                matrices = [module.mlp[f"{name}_proj"].panels for name in ("gate", "up", "down")]
+                tile, padded = tiling(self.tokens, matrices)
+                steps += block_steps(self.normed[:padded], tile, matrices, layer.block.activation, self.change)
             last_change = self._add_change(layer.norms.get("after_block"))
         steps.append(Step(self.tokens, [*last_change, self._norm(self.residual, model.final_norm, self.normed)]))
         self.actions.append(Program(steps).run)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -13,6 +14,7 @@ from ..capacity import require_memory
 from ..mlp import GatedMLP
 from ..progress import progress_bar
 from .description import Description, Layer
+from .quick_children import speed_up
 from .rope import MlxRope
 
 
@@ -36,22 +38,18 @@ class GatedExperts(nn.Module):
         self.operation = operation
 
     def __call__(self, x: mx.array, experts: mx.array) -> mx.array:
-        results = self.operation(x.reshape(-1, x.shape[-1]), experts.reshape(-1, experts.shape[-1]))
-        return results.astype(x.dtype).reshape(*experts.shape, -1)
+        return self.operation(x, experts)
 
 
 def build_model(description: Description, backend: str | Backend[Any]) -> Any:
     runner = get_backend(backend)
-    require_memory(
-        sum(matrix.loaded_bytes for matrix in description.matrices), description.name, "use a smaller quantization"
-    )
-    definition = importlib.import_module(f"mlx_lm.models.{description.architecture.module}")
-    model_class = definition.Model
+    require_memory(sum(map(runner.held_bytes, description.matrices)), description.name, "use a smaller quantization")
     if runner.name == "cpu":
         from .cpu_model import on_cpu
 
-        model_class = on_cpu(model_class)
-    model = model_class(definition.ModelArgs.from_dict(_config(description)))  # Its own weights are never evaluated.
+        model = mlx_lm_model(description, on_cpu)
+    else:
+        model = mlx_lm_model(description)
     with progress_bar() as report:
         model.model.embed_tokens = Embedding(runner.linear(description.embedding), description.dtype)
         for index, (module, layer) in enumerate(zip(model.model.layers, description.layers, strict=True)):
@@ -65,7 +63,16 @@ def build_model(description: Description, backend: str | Backend[Any]) -> Any:
             model.tie_word_embeddings = True
     model.description = description
     model.eval()
+    if runner.name == "metal":
+        # One token's graph, never evaluated. Generation's stages then have the first claim on time and memory.
+        model(mx.zeros((1, 1), mx.uint32))
     return model
+
+
+def mlx_lm_model(description: Description, adapt: Callable[[Any], Any] = lambda model_class: model_class) -> Any:
+    """With mlx-lm's own random weights, which cost nothing until they are evaluated."""
+    definition = importlib.import_module(f"mlx_lm.models.{description.architecture.module}")
+    return adapt(definition.Model)(definition.ModelArgs.from_dict(_config(description)))
 
 
 def _config(description: Description) -> dict[str, Any]:
@@ -116,6 +123,7 @@ def _fill_layer(module: Any, layer: Layer, description: Description, runner: Bac
         )
     else:
         module.mlp = GatedMLP(layer.block, runner)
+    speed_up(module)
 
 
 def _norm(weight: Any, description: Description) -> nn.Module:

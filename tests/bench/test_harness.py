@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from kopitiam_mlx import capacity
-from kopitiam_mlx.bench import block_run, contenders, limits, machine, sampling
+from kopitiam_mlx.bench import block_run, contenders
 from kopitiam_mlx.bench.report import read_report
 from kopitiam_mlx.bench.saving import REPORT_FILES
 from kopitiam_mlx.bench.synthetic import block_tensors
@@ -19,15 +19,7 @@ SMALL = ("bench", "--shape=64x128", "--quant=Q4_0", "--seq=1,3", "--budget=0.01"
 TWO = "--contenders=cpu,numpy"
 
 
-@pytest.fixture(autouse=True)
-def _no_waiting(monkeypatch):
-    """These tests are about what is reported. None depends on how long anything takes."""
-    for name in ("SAMPLE_SECONDS", "REWARM_SECONDS", "WARM_UP_SECONDS", "QUIET_POLLS"):
-        monkeypatch.setattr(sampling, name, 0)
-    monkeypatch.setattr(machine, "rotation_bytes", lambda: 1 << 18)
-    monkeypatch.setattr(block_run, "SKIP_ABOVE_SECONDS", 1e9)
-    yield
-    limits.probe.cache_clear()
+pytestmark = pytest.mark.usefixtures("no_waiting")
 
 
 def results(out):
@@ -152,11 +144,6 @@ def test_a_whole_model_is_timed_in_the_same_format(cli, tmp_path, variant):
         ("prompt", 20, "ok"),
         ("generation", 32, "ok"),
     ]
-
-
-def test_a_virtual_gpu_is_declared(monkeypatch):
-    monkeypatch.setattr(machine, "gpu_name", lambda: "Apple Paravirtual device")
-    assert machine.VIRTUAL_GPU_NOTE in machine.notes()
 
 
 @pytest.mark.parametrize(

@@ -102,8 +102,8 @@ def test_a_rotating_cache_works(llama):
 
 def test_prefill_computes_no_logits_but_a_direct_call_gets_them_all(tmp_path, monkeypatch):
     model, tokenizer = km.load(write_tiny(tmp_path, "llama"), backend="cpu")
-    rows, product = [], CpuLinear.product
-    monkeypatch.setattr(CpuLinear, "product", lambda self, x: rows.append(x.size // x.shape[-1]) or product(self, x))
+    rows, product = [], CpuLinear.__call__
+    monkeypatch.setattr(CpuLinear, "__call__", lambda self, x: rows.append(x.size // x.shape[-1]) or product(self, x))
     tokens(model, tokenizer, IDS[0])
     mlx_lm.batch_generate(model, tokenizer, IDS.tolist(), max_tokens=2)
     assert set(rows) == {1}

@@ -12,10 +12,19 @@ import numpy as np
 
 from .compiler import KernelFault, Target, executable, kernel_arguments, run
 
-__all__ = ["KernelFault", "Launch", "Simulator", "Target", "exported"]
+__all__ = ["Counter", "KernelFault", "Launch", "Simulator", "Target", "Traffic", "exported"]
 
-_metal_kernel = mx.fast.metal_kernel
+real_metal_kernel = mx.fast.metal_kernel
 _FILLS = (0xFF, 0xFE)  # What outputs hold before each of the two runs.
+
+
+class Traffic(NamedTuple):
+    """What a dispatch's source reads from one device buffer and writes to it."""
+
+    loads: int
+    loaded_bytes: int
+    stores: int
+    stored_bytes: int
 
 
 class Launch(NamedTuple):
@@ -23,6 +32,7 @@ class Launch(NamedTuple):
     inputs: list
     grid: tuple
     threadgroup: tuple
+    traffic: dict  # by the buffer's name, when counting
 
 
 def exported(function, *arrays):
@@ -39,38 +49,63 @@ class Simulator:
         self.target = target or Target()
         self.strict = strict
         self.launches = []
+        self.skew = 0  # The last input starts this many bytes past a multiple of 16, as a view may on Metal.
 
     def metal_kernel(self, *arguments, **options):
-        return functools.partial(self._launch, _metal_kernel(*arguments, **options))
+        return functools.partial(self._launch, real_metal_kernel(*arguments, **options))
 
     def _launch(self, kernel, inputs, **options):
         records = exported(lambda *arrays: kernel(inputs=list(arrays), **options), *inputs)
         name, source, *rest = next(record for record in records if record["name"] == "CustomKernel")["arguments"]
         sizes = list(itertools.takewhile(lambda argument: isinstance(argument, int), rest))  # after a hash
-        grid, threadgroup = tuple(sizes[-6:-3]), tuple(sizes[-3:])
-        self.launches.append(Launch(name, inputs, grid, threadgroup))
-        program = executable(source, self.target, self.strict)
+        self.launches.append(launch := Launch(name, inputs, tuple(sizes[-6:-3]), tuple(sizes[-3:]), {}))
         outputs = list(zip(options["output_shapes"], options["output_dtypes"], strict=True))
-        buffers = _input_buffers(source, inputs, len(outputs))
         sizes = [math.prod(shape) * dtype.size for shape, dtype in outputs]
-        runs = [self._run(program, backwards, grid, threadgroup, buffers, sizes) for backwards in (0, 1)]
+        results = self._execute(launch, source, _input_buffers(source, inputs, len(outputs)), sizes)
+        return [
+            mx.array(data).view(dtype).reshape(shape) for data, (shape, dtype) in zip(results, outputs, strict=True)
+        ]
+
+    def _execute(self, launch, source, inputs, output_sizes):
+        program = executable(source, self.target, self.strict)
+        runs = [self._run(program, launch, inputs, output_sizes, backwards)[0] for backwards in (0, 1)]
         for forwards, backwards in zip(*runs, strict=True):
             if np.any((forwards == _FILLS[0]) & (backwards == _FILLS[1])):
                 raise KernelFault("an output is left unwritten")
             if np.any(forwards != backwards):
                 raise KernelFault("the result depends on the order of the threads")
-        return [
-            mx.array(data).view(dtype).reshape(shape) for data, (shape, dtype) in zip(runs[0], outputs, strict=True)
-        ]
+        return runs[0]
 
-    def _run(self, program, backwards, grid, threadgroup, inputs, output_sizes):
+    def _run(self, program, launch, inputs, output_sizes, backwards=0, groups=2**31 - 1):
+        """The outputs' bytes, and what the program printed."""
         buffers = [*inputs, *(np.full(size, _FILLS[backwards], np.uint8) for size in output_sizes)]
         with tempfile.TemporaryDirectory() as folder:
-            files = [Path(folder) / str(index) for index in range(len(buffers))]
+            files = [
+                Path(folder) / f"{index}+{self.skew * (index == len(inputs) - 1)}" for index in range(len(buffers))
+            ]
             for buffer, file in zip(buffers, files, strict=True):
                 buffer.tofile(file)
-            run(*self.target.emulator, program, backwards, *grid, *threadgroup, len(inputs), *files)
-            return [np.fromfile(file, np.uint8) for file in files[len(inputs) :]]
+            sizes = *launch.grid, *launch.threadgroup, len(inputs)
+            printed = run(*self.target.emulator, program, backwards, groups, *sizes, *files)
+            return [np.fromfile(file, np.uint8) for file in files[len(inputs) :]], printed
+
+
+class Counter(Simulator):
+    """Fills in each launch's traffic. If `sampling`, one threadgroup stands for all, and the results are not whole."""
+
+    def __init__(self, strict=True, sampling=True):
+        super().__init__(strict=strict)
+        self.sampling = sampling
+
+    def _execute(self, launch, source, inputs, output_sizes):
+        groups = math.prod(math.ceil(size / group) for size, group in zip(launch.grid, launch.threadgroup, strict=True))
+        program, sampled = executable(source, self.target, self.strict, counting=True), 1 if self.sampling else groups
+        results, printed = self._run(program, launch, inputs, output_sizes, groups=sampled)
+        buffers = (argument for argument in kernel_arguments(source) if argument["attribute"] == "buffer")
+        for argument, line in zip(buffers, printed.splitlines(), strict=True):
+            if "device" in argument["type"]:
+                launch.traffic[argument["name"]] = Traffic(*(int(n) * groups // sampled for n in line.split()))
+        return results
 
 
 def _input_buffers(source, inputs, output_count):
@@ -82,5 +117,5 @@ def _input_buffers(source, inputs, output_count):
             buffers.append(np.array(array.shape, np.int32))
         else:
             array = next(arrays)
-            buffers.append(np.array(mx.contiguous(array.flatten()).view(mx.uint8)))
+            buffers.append(np.frombuffer(mx.contiguous(array.flatten()), np.uint8))
     return buffers

@@ -34,6 +34,9 @@ _SANITIZE = [
     "-fsanitize-minimal-runtime",
     "-fno-sanitize-recover=all",
 ]
+_COUNT = [
+    "-fsanitize-coverage=func,trace-pc,trace-loads,trace-stores"
+]  # Unoptimized, so each read in the source is one.
 
 
 class KernelFault(RuntimeError):
@@ -104,7 +107,7 @@ def _built(name, identity, build):
     return path
 
 
-def executable(source, target, strict):
+def executable(source, target, strict, counting=False):
     """`strict` is off only for MLX's own kernels, which use the prelude's names and newer language features."""
     triple = f"{target.machine}-linux-gnu"
     cpp = _as_cpp(source, strict)
@@ -126,7 +129,7 @@ def executable(source, target, strict):
             )
             if found := restrictions.violations(source, tree):
                 raise KernelFault(f"not allowed in MSL 3.1: {'; '.join(found)}")
-        run(*clang, *_SANITIZE, "-fPIC", "-c", "-o", compiled)
+        run(*clang, *(_COUNT if counting else _SANITIZE), "-fPIC", "-c", "-o", compiled)
         run(*cc, compiled, _built("runtime.o", triple, build_runtime), "-o", out)
 
-    return _built("kernel", (cpp, triple), build_kernel)
+    return _built("kernel", (cpp, triple, counting), build_kernel)

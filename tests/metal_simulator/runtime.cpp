@@ -1,9 +1,14 @@
 // Runs one dispatch, with a fiber for each GPU thread.
 //
-//   kernel BACKWARDS GRID_X GRID_Y GRID_Z GROUP_X GROUP_Y GROUP_Z INPUT_COUNT FILE...
+//   kernel BACKWARDS GROUPS GRID_X GRID_Y GRID_Z GROUP_X GROUP_Y GROUP_Z INPUT_COUNT FILE...
 //
-// Each file is a buffer, and those after the inputs are written back. A simdgroup runs as far ahead of the others as
-// barriers let it. Going forwards, every buffer ends at a guard page; going backwards, it starts at one.
+// Each file is a buffer, and those after the inputs are written back. A name ends with +N for a buffer that starts N
+// bytes past a multiple of 16, as a view may. A simdgroup runs as far ahead of the others as
+// barriers let it. Going forwards, every buffer ends at a guard page; going backwards, it starts at one. At most GROUPS
+// threadgroups run. For each buffer it prints the loads and their bytes, then the stores and theirs, which are zero
+// unless the kernel was compiled to report them.
+#undef _FORTIFY_SOURCE  // It refuses a jump to another stack.
+#include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -27,7 +32,7 @@ constexpr size_t GUARD_BYTES = size_t(1) << 32;
 enum class State { running, at_simd_operation, at_barrier, finished };
 
 struct Fiber {
-  ucontext_t context;
+  jmp_buf context;  // swapcontext would make a system call at each switch.
   State state;
   int line;
   Position position;
@@ -41,7 +46,10 @@ struct Region {
 bool backwards;
 Fiber fibers[MAX_THREADS];
 Fiber* current;
-ucontext_t scheduler;
+jmp_buf scheduler;
+Region regions[MAX_BUFFERS];
+unsigned buffer_count;
+size_t traffic[MAX_BUFFERS][2][2];
 uintptr_t buffers[MAX_BUFFERS];
 Region variables[MAX_VARIABLES];
 size_t threadgroup_bytes;
@@ -65,7 +73,9 @@ Region guarded(size_t size) {
 Region load(const char* path) {
   FILE* file = fopen(path, "rb");
   fseek(file, 0, SEEK_END);
-  const Region region = guarded(ftell(file));
+  const size_t skew = atoi(strrchr(path, '+') + 1);
+  Region region = guarded(ftell(file) + (skew ? 16 : 0));
+  region = {region.start + skew, size_t(ftell(file))};
   rewind(file);
   if (fread(region.start, 1, region.size, file) != region.size) fail("a buffer can't be read");
   fclose(file);
@@ -81,12 +91,38 @@ void save(const char* path, Region region) {
 void suspend(State state, int line) {
   current->state = state;
   current->line = line;
-  swapcontext(&current->context, &scheduler);
+  if (!_setjmp(current->context)) _longjmp(scheduler, 1);
+}
+
+[[gnu::noinline]] void resume() {
+  if (!_setjmp(scheduler)) _longjmp(current->context, 1);
 }
 
 void fiber_main() {
-  run_thread(current->position, buffers);
-  suspend(State::finished, 0);
+  for (;;) {
+    suspend(State::finished, 0);
+    run_thread(current->position, buffers);
+  }
+}
+
+[[gnu::noinline]] void start_fiber(unsigned index) {
+  static char stacks[MAX_THREADS][STACK_BYTES];
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = stacks[index];
+  context.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&context, fiber_main, 0);
+  current = fibers + index;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+void count(const void* address, size_t size, bool is_store) {
+  for (unsigned i = 0; i < buffer_count; i++) {
+    if (size_t(static_cast<const char*>(address) - regions[i].start) < regions[i].size) {
+      traffic[i][is_store][0]++;
+      traffic[i][is_store][1] += size;
+    }
+  }
 }
 
 // Runs until each lane has finished or is at a barrier.
@@ -97,7 +133,7 @@ void run_simdgroup(Fiber* lanes, unsigned count) {
     bool diverged = false, any_at_barrier = false;
     for (unsigned i = 0; i < count; i++) {
       current = lanes + in_order(i, count);
-      if (current->state <= State::at_simd_operation) swapcontext(&scheduler, &current->context);
+      if (current->state <= State::at_simd_operation) resume();
       any_at_barrier |= current->state == State::at_barrier;
       if (current->state != State::at_simd_operation) continue;
       diverged |= active && current->line != line;
@@ -132,12 +168,12 @@ void run_threadgroup(unsigned threads) {
 }
 
 // As Metal's dispatchThreads does, the grid counts threads and the last threadgroup on an axis may be smaller.
-void dispatch(const unsigned grid[3], const unsigned group[3]) {
-  static char stacks[MAX_THREADS][STACK_BYTES];
+void dispatch(const unsigned grid[3], const unsigned group[3], unsigned most_groups) {
   if (group[0] * group[1] * group[2] > MAX_THREADS) fail("more than 256 threads in a threadgroup");
+  for (unsigned i = 0; i < group[0] * group[1] * group[2]; i++) start_fiber(i);
   unsigned counts[3], total = 1;
   for (int axis = 0; axis < 3; axis++) total *= counts[axis] = (grid[axis] + group[axis] - 1) / group[axis];
-  for (unsigned number = 0; number < total; number++) {
+  for (unsigned number = 0; number < total && number < most_groups; number++) {
     Position position;
     unsigned size[3], threads = 1;
     for (unsigned axis = 0, rest = in_order(number, total); axis < 3; rest /= counts[axis++]) {
@@ -153,10 +189,6 @@ void dispatch(const unsigned grid[3], const unsigned group[3]) {
       Fiber& fiber = fibers[position.index];
       fiber.state = State::running;
       fiber.position = position;
-      getcontext(&fiber.context);
-      fiber.context.uc_stack.ss_sp = stacks[position.index];
-      fiber.context.uc_stack.ss_size = STACK_BYTES;
-      makecontext(&fiber.context, fiber_main, 0);
     }
     run_threadgroup(threads);
   }
@@ -178,6 +210,16 @@ const Shared& share(const void* value, size_t size, int line) {
   memcpy(round.values[lane()], value, size);
   suspend(State::at_simd_operation, line);
   return round;
+}
+
+void multiply_accumulate(const float operands[4], float sums[2], int line) {
+  const Shared& lanes = share(operands, 4 * sizeof(float), line);
+  if (~lanes.active) fail("a matrix product with inactive lanes", line);
+  const unsigned row = row_of(lane()), column = column_of(lane());
+  for (unsigned k = 0; k < 8; k++) {
+    const float left = lanes.of<float[4]>(lane_of(row, k))[k % 2];
+    for (unsigned i = 0; i < 2; i++) sums[i] += left * lanes.of<float[4]>(lane_of(k, column))[2 + i];
+  }
 }
 
 void barrier(int line, bool orders_threadgroup_memory) {
@@ -213,20 +255,30 @@ ON_UNDEFINED(out_of_bounds, "an array index is out of bounds")
 ON_UNDEFINED(shift_out_of_bounds, "a shift by the whole width or more")
 ON_UNDEFINED(divrem_overflow, "a division by zero")
 
+// What clang's coverage instrumentation calls.
+#define ON_ACCESS(size) \
+  extern "C" void __sanitizer_cov_load##size(void* address) { sim::count(address, size, false); } \
+  extern "C" void __sanitizer_cov_store##size(void* address) { sim::count(address, size, true); }
+ON_ACCESS(1) ON_ACCESS(2) ON_ACCESS(4) ON_ACCESS(8) ON_ACCESS(16)
+extern "C" void __sanitizer_cov_trace_pc() {}
+
 int main(int argc, char** argv) {
   using namespace sim;
   signal(SIGSEGV, [](int) { fail("an access is out of bounds"); });
   backwards = atoi(argv[1]);
   unsigned sizes[6];
-  for (int i = 0; i < 6; i++) sizes[i] = atoi(argv[2 + i]);
-  char** files = argv + 9;
-  const unsigned inputs = atoi(argv[8]), count = argc - 9;
-  if (count > MAX_BUFFERS) fail("more than 31 buffers");
-  Region regions[MAX_BUFFERS];
-  for (unsigned i = 0; i < count; i++) {
+  for (int i = 0; i < 6; i++) sizes[i] = atoi(argv[3 + i]);
+  char** files = argv + 10;
+  const unsigned inputs = atoi(argv[9]);
+  buffer_count = argc - 10;
+  if (buffer_count > MAX_BUFFERS) fail("more than 31 buffers");
+  for (unsigned i = 0; i < buffer_count; i++) {
     regions[i] = load(files[i]);
     buffers[i] = reinterpret_cast<uintptr_t>(regions[i].start);
   }
-  dispatch(sizes, sizes + 3);
-  for (unsigned i = inputs; i < count; i++) save(files[i], regions[i]);
+  dispatch(sizes, sizes + 3, atoi(argv[2]));
+  for (unsigned i = 0; i < buffer_count; i++) {
+    if (i >= inputs) save(files[i], regions[i]);
+    printf("%zu %zu %zu %zu\n", traffic[i][0][0], traffic[i][0][1], traffic[i][1][0], traffic[i][1][1]);
+  }
 }

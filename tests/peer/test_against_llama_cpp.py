@@ -36,10 +36,19 @@ def llama(path, **options):
 
 def mean_errors(weights, x):
     """Ours, and llama.cpp's in the more accurate of its layouts."""
-    device, wanted = ggml.device(False, 2), expected(x, weights)
+    device, wanted = ggml.device(ggml.CPU, 2), expected(x, weights)
     theirs = [ggml.calls([ggml.Block(weights, device, repack)], device, x)[0]() for repack in (False, True)]
     ours, *theirs = (accuracy.row_errors(y, wanted).mean() for y in (km.GatedMLP(weights, "cpu")(mx.array(x)), *theirs))
     return ours, min(theirs)
+
+
+def test_ggmls_scheduler_gives_the_same_block():
+    """A second CPU stands in for BLAS, which this build has only on a Mac."""
+    weights, device = km.load_weights(REAL_LAYER), ggml.device(ggml.CPU, 2)
+    blocks = [ggml.Block(weights, device, False) for _ in range(2)]
+    wanted = ggml.calls(blocks, device, REAL_IO["x"])[0]()
+    for call in ggml.calls(blocks, device, REAL_IO["x"], ggml.Device(ggml.CPU, 2)) * 2:
+        np.testing.assert_array_equal(call(), wanted)
 
 
 def test_the_real_layer_is_as_accurate_as_in_llama_cpp():

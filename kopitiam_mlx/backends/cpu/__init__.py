@@ -7,7 +7,7 @@ import numpy as np
 
 from ...errors import InputError
 from ...formats.matrix import QuantizedMatrix
-from ..base import Backend, Linear, Operation, RoutedOperation, Weight
+from ..base import Backend, Linear, Planner, RoutedOperation, Weight, always
 from . import instruction_sets
 from .bridge import as_matrix, to_numpy, without_gradient
 from .linear import PanelMatrix, block_steps, product_steps
@@ -18,12 +18,10 @@ from .rows import RowFunction
 
 class CpuLinear(Linear):
     def __init__(self, matrix: QuantizedMatrix) -> None:
-        super().__init__(matrix)
-        self.panels = panels = PanelMatrix(matrix, instruction_sets.chosen())
-        self.function = RowFunction([panels], lambda x, tile, out: product_steps(x, tile, [panels], [out]))
-
-    def product(self, x: mx.array) -> mx.array:
-        return self.function(x)
+        panels = PanelMatrix(matrix, instruction_sets.chosen())
+        function = RowFunction([panels], lambda x, tile, out: product_steps(x, tile, [panels], [out]))
+        super().__init__(matrix, always(function))
+        self.panels, self.function = panels, function
 
     def lookup(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
         return mx.array(self.rows_at(to_numpy(ids).ravel()).reshape(*ids.shape, self.panels.columns), dtype)
@@ -44,8 +42,8 @@ class CpuBackend(Backend[CpuLinear]):
     def linear(self, matrix: QuantizedMatrix) -> CpuLinear:
         return CpuLinear(matrix)
 
-    def block(self, gate: CpuLinear, up: CpuLinear, down: CpuLinear, activation: str) -> Operation:
-        return _block([gate.panels, up.panels, down.panels], activation)
+    def block(self, gate: CpuLinear, up: CpuLinear, down: CpuLinear, activation: str) -> Planner:
+        return always(_block([gate.panels, up.panels, down.panels], activation))
 
     def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
         isa = instruction_sets.chosen()
@@ -70,9 +68,11 @@ class Experts:
         self.blocks = blocks
 
     def __call__(self, x: mx.array, experts: mx.array) -> mx.array:
-        return without_gradient(
-            lambda x, experts: mx.array(self.run(to_numpy(x.astype(mx.float32)), to_numpy(experts)))
-        )(x, experts)
+        def run(x: mx.array, experts: mx.array) -> mx.array:
+            rows, chosen = (to_numpy(array).reshape(-1, array.shape[-1]) for array in (x.astype(mx.float32), experts))
+            return mx.array(self.run(rows, chosen).reshape(*experts.shape, -1), x.dtype)
+
+        return without_gradient(run)(x, experts)
 
     def run(self, x: np.ndarray, experts: np.ndarray) -> np.ndarray:
         """Each expert runs once, on all the tokens that chose it."""

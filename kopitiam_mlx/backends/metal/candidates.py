@@ -1,102 +1,106 @@
-"""The ways to compute one product, or gate and up with the activation, on a Mac's GPU."""
+"""The ways to do a job on a Mac's GPU."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 
-from .. import stock
-from ..packed import PackedMatrix
+from .. import slabs, stock
+from ..base import Shape
+from ..stock import SORTED_FROM, Job
 from . import kernels
 
-MATVEC_TOKENS = 4  # It reads the weights again for each token.
-DEQUANTIZED_SLAB = 1 << 26  # Weights: a whole matrix of an 8B model, and 256 MB in float32.
-
-
-@dataclass(frozen=True)
-class Job:
-    """One matrix, or a gate and an up with their activation. They may each be a stack of experts."""
-
-    matrices: tuple[PackedMatrix, ...]
-    activation: str | None
-    dtype: mx.Dtype  # of the result
-    allows_half: bool = False  # whether the caller works in 16 bits anyway
-    expert_count: int | None = None
-
-    @property
-    def stock_holds(self) -> bool:
-        return all(map(stock.holds_exactly, self.matrices))
+Plan = Callable[..., mx.array]  # of x, and each token's expert if the job is routed
+GEMM_FROM = 17  # tokens; with fewer, half of its simdgroups would have none
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
     applies: Callable[[Job, int], bool]  # to this many tokens
-    run: Callable[[Job, mx.array, mx.array | None], mx.array]  # on x `[tokens, columns]` and each token's expert
-    precision: mx.Dtype = mx.float32
-    is_stock: bool = False
-    uses_matmul: bool = True
+    plan: Callable[[Job, Shape, Shape], Plan]  # for these shapes of x and of the result, less their last dimensions
+    precision: Callable[[Job], Any] = lambda job: mx.float32
+    is_stock: bool = False  # whether it hands MLX the weights as they are, if MLX can read them
+    is_kernel: bool = False  # whether a kernel of ours does all of it
+
+    def extra_bytes(self, job: Job) -> int:
+        """The memory that it would take beyond what the matrices hold now."""
+        if self.is_stock and job.is_readable(self.precision(job)):
+            return sum(matrix.unkept_bytes(self.precision(job)) for matrix in job.matrices)
+        return 0 if self.is_kernel else slabs.MOST_LIVE_BYTES
+
+    def prepare(self, job: Job) -> None:
+        """On a short call, expanding the scales for stock would take as long as the product."""
+        if self.is_stock and job.is_readable(self.precision(job)):
+            for matrix in job.matrices:
+                matrix.keep_affine(self.precision(job))
 
 
-def _unfused(job: Job, x: mx.array, product: Callable[[PackedMatrix, mx.array], mx.array]) -> mx.array:
-    result = product(job.matrices[0], x)
-    if job.activation:
-        # Where weights are dequantized, up waits for gate, so that only one is expanded at a time.
-        x = stock.after(x, result) if len(x) > kernels.MAX_TILE_TOKENS else x
-        result = stock.activate(result, product(job.matrices[1], x), job.activation)
-    return result.astype(job.dtype)
+def _by_mlx(
+    name: str, applies: Callable[[Job, int], bool], precision: Callable[[Job], Any], rows: Any = None
+) -> Candidate:
+    def plan(job: Job, x_rows: Shape, tokens: Shape) -> Plan:
+        return stock.plan(job, precision(job), tokens, rows)
+
+    return Candidate(name, applies, plan, precision, is_stock=rows is None)
 
 
-def _stock(precision: mx.Dtype, job: Job, x: mx.array, experts: mx.array | None) -> mx.array:
-    if experts is not None and job.expert_count:
-        return _unfused(job, x, functools.partial(stock.routed_product, experts=experts, count=job.expert_count))
-    return _unfused(job, x, functools.partial(stock.product, precision=precision))
+def _gemm_with_gradient(job: Job, x_rows: Shape, tokens: Shape) -> Plan:
+    """Training runs long inputs, and MLX can't see into a kernel, so its own operations give the gradient."""
+    run: Any = mx.custom_function(kernels.gemm(job, x_rows, tokens))
+
+    @run.vjp
+    def backwards(primals: Any, cotangent: mx.array, output: mx.array) -> Any:
+        x, *experts = primals if job.expert_count else (primals,)
+        by_mlx = stock.plan(job, mx.float32, tokens)
+        (gradient,) = mx.vjp(lambda x: by_mlx(x, *experts), [x], [cotangent])[1]
+        return (gradient, *map(mx.zeros_like, experts)) if experts else gradient
+
+    return run
 
 
-def _dequantizing(precision: mx.Dtype, job: Job, x: mx.array, experts: mx.array | None) -> mx.array:
-    multiply = functools.partial(stock.slab_product, rows=kernels.lookup, slab_weights=DEQUANTIZED_SLAB)
-    return _unfused(job, x, functools.partial(stock.product, precision=precision, multiply=multiply))
+def _matvec_applies(job: Job, tokens: int) -> bool:
+    """Routed, it reads an expert again for each of its tokens."""
+    return tokens < max(SORTED_FROM, 4 * job.expert_count) if job.expert_count else tokens <= kernels.MATVEC_TOKENS
 
 
 def _is_long(job: Job, tokens: int) -> bool:
-    return tokens > kernels.MAX_TILE_TOKENS and not job.expert_count
+    return tokens > kernels.TILE_TOKENS and not job.expert_count
 
 
-STOCK = Candidate("stock", lambda job, tokens: True, functools.partial(_stock, mx.float32), is_stock=True)
+_ours = functools.partial(Candidate, is_kernel=True)
+STOCK = _by_mlx("stock", lambda job, tokens: True, lambda job: mx.float32)
+STOCK16 = _by_mlx("stock16", lambda job, tokens: bool(job.half and job.is_readable(job.half)), lambda job: job.half)
 
-# In order of preference, where timing can't tell them apart.
+# In order of preference, where timing can't tell them apart: those that keep no more memory come first.
 CANDIDATES = {
     candidate.name: candidate
     for candidate in (
-        Candidate(
-            "tile",
-            lambda job, tokens: 1 < tokens <= kernels.MAX_TILE_TOKENS and not job.expert_count,
-            lambda job, x, experts: kernels.tile(job.matrices, job.activation, x, job.dtype),
-            uses_matmul=False,
+        _ours("matvec", _matvec_applies, kernels.matvec),
+        _ours("tile", lambda job, tokens: 1 < tokens <= kernels.TILE_TOKENS and not job.expert_count, kernels.tile),
+        _ours("gemm", lambda job, n: n >= (SORTED_FROM if job.expert_count else GEMM_FROM), _gemm_with_gradient),
+        _by_mlx(
+            "dequant16", lambda job, n: bool(job.half) and _is_long(job, n), lambda job: mx.float16, kernels.lookup
         ),
-        Candidate(
-            "matvec",
-            lambda job, tokens: tokens <= MATVEC_TOKENS or bool(job.expert_count),
-            lambda job, x, experts: kernels.matvec(
-                job.matrices, job.activation, x, job.dtype, experts, job.expert_count or 1
-            ),
-            uses_matmul=False,
-        ),
-        Candidate("dequant", _is_long, functools.partial(_dequantizing, mx.float32)),
-        Candidate(
-            "dequant16",
-            lambda job, tokens: job.allows_half and _is_long(job, tokens),
-            functools.partial(_dequantizing, mx.float16),
-            mx.float16,
-        ),
+        _by_mlx("dequant", _is_long, lambda job: mx.float32, kernels.lookup),
+        STOCK16,
         STOCK,
-        Candidate(
-            "stock16",
-            lambda job, tokens: job.allows_half and job.stock_holds and not job.expert_count,
-            functools.partial(_stock, mx.float16),
-            mx.float16,
-            is_stock=True,
-        ),
     )
 }
+
+
+def fitting(job: Job, tokens: int) -> list[Candidate]:
+    """Those that could win. Stock can't where it has to expand the weights by operations."""
+    return [
+        c for c in CANDIDATES.values() if c.applies(job, tokens) and (c is not STOCK or job.is_readable(mx.float32))
+    ]
+
+
+def untimed_order(job: Job, tokens: int) -> list[Candidate]:
+    """What mlx-lm runs comes first, unless a guard would add dispatches to a short call. Then our kernels."""
+    found = fitting(job, tokens)
+    if STOCK16 in found and (tokens > kernels.TILE_TOKENS or not job.needs_guard(STOCK16.precision(job))):
+        found.sort(key=lambda candidate: candidate is not STOCK16)
+    return found

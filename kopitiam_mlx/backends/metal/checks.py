@@ -1,4 +1,4 @@
-"""The first use of each kernel variant: a small random input, compared with MLX's own operations on the CPU."""
+"""The first use of each kernel variant: a small random input, compared with the float64 reference."""
 
 import warnings
 from collections.abc import Callable
@@ -7,82 +7,99 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from ... import accuracy
+from ... import accuracy, reference
+from ...formats.matrix import QuantizedMatrix
 from ...formats.synthetic import random_matrix
-from .. import stock
 from ..base import dtype_name
-from ..packed import STEP, PackedMatrix
+from ..packed import LEAST_ELEMENTS, STEP, PackedMatrix
+from ..stock import SORTED_FROM, Job
 from . import kernels
-from .candidates import STOCK, Candidate, Job
+from .candidates import STOCK, Candidate
 
 # No tile divides the rows, and the columns take every loop round more than once and end part of the way.
-SAMPLE_ROWS, SAMPLE_COLUMNS = 21, 1280  # and one more block
-SAMPLE_EXPERTS = 3
+SAMPLE_ROWS, SAMPLE_COLUMNS = 67, 1280  # and one more block
+SAMPLE_SHARES = (0.7, 0.0, 0.3)  # of the tokens, for each expert: more than a tile, none, and less than a tile
 FLOAT32_LIMIT = 1e-4  # Ten times rounding, so that a fast `exp` can't raise a false alarm. A real fault is near 1.
 
 results: dict[str, str | None] = {}  # for each variant that was checked, what is wrong with it
 
 
 def describe(job: Job) -> str:
-    types = "+".join(matrix.format.name + " with bias" * matrix.biased for matrix in job.matrices)
-    return " ".join(filter(None, (types, job.activation, "routed" if job.expert_count else "")))
+    types = "+".join(
+        matrix.format.name + " scaled" * (matrix.scale is not None) + " with bias" * matrix.biased
+        for matrix in job.matrices
+    )
+    kind = filter(None, (types, job.activation, "routed" if job.expert_count else ""))
+    return f"{' '.join(kind)} {dtype_name(job.given)}>{dtype_name(job.dtype)}"
 
 
-def passes(candidate: Candidate, job: Job, tokens: int, dtype: mx.Dtype) -> bool:
-    """Whether the candidate is right on inputs of this dtype, and as many tokens."""
+def variant_name(candidate: Candidate, job: Job, tokens: int) -> str:
+    if candidate.name == "tile":
+        detail = f" x{-(-tokens // 8) * 8}"
+    elif candidate.name == "matvec":
+        detail = _few(tokens) if job.expert_count else f" x{tokens}"
+    else:
+        detail = "" if candidate.is_kernel else f" in {dtype_name(candidate.precision(job))}"
+    return f"{candidate.name}{detail} {describe(job)}"
+
+
+def _few(ids: int) -> str:
+    return " (few)" * (ids < LEAST_ELEMENTS)  # They arrive in constant memory, which makes another variant.
+
+
+def passes(candidate: Candidate, job: Job, tokens: int) -> bool:
+    """Whether the candidate is right on as many tokens."""
     if candidate is STOCK:
         return True
 
     def error_and_limit() -> tuple[float, float]:
-        experts = job.expert_count and SAMPLE_EXPERTS
-        matrices = _samples(job.matrices)
-        sample = replace(job, matrices=matrices, expert_count=experts)
-        x, chosen = random_input(sample, min(tokens, kernels.MAX_TILE_TOKENS + 1), dtype)
-        result = candidate.run(sample, x, chosen)
-        with mx.stream(mx.cpu):
-            expected = STOCK.run(replace(sample, dtype=mx.float32), x, chosen)
-        limit = max(_limit(job.dtype), _limit(candidate.precision))
-        tf32 = candidate.uses_matmul and accuracy.uses_tf32()
-        return accuracy.row_errors(result, expected).max(), accuracy.TF32_LIMIT if tf32 else limit
+        count = len(SAMPLE_SHARES) if job.expert_count else 1
+        length = min(tokens, SORTED_FROM + 1 if job.expert_count else kernels.TILE_TOKENS + 1)
+        stacks = _samples(job.matrices, count)
+        sample = replace(job, matrices=tuple(map(PackedMatrix, stacks)), expert_count=job.expert_count and count)
+        x = random_input(sample, length)
+        experts = np.sort(np.random.default_rng(0).choice(count, length, p=SAMPLE_SHARES if count > 1 else None))
+        result = candidate.plan(sample, (length,), (length,))(x, *[mx.array(experts, mx.uint32)][: count > 1])
+        every = (reference.linear(reference.as_float64(x), stack).reshape(length, count, -1) for stack in stacks)
+        expected, *up = (products[np.arange(length), experts] for products in every)
+        expected = getattr(reference, job.activation)(expected) * up[0] if job.activation else expected
+        precision = candidate.precision(job)
+        tf32 = not candidate.is_kernel and precision == mx.float32 and accuracy.uses_tf32()
+        limit = accuracy.TF32_LIMIT if tf32 else max(_limit(job.dtype), _limit(precision))
+        return accuracy.row_errors(result, expected).max(), limit
 
-    return _checked(variant_name(candidate, job, tokens, dtype), error_and_limit)
+    return _checked(variant_name(candidate, job, tokens), error_and_limit)
 
 
-def variant_name(candidate: Candidate, job: Job, tokens: int, dtype: mx.Dtype) -> str:
-    size = f" x{-(-tokens // 8) * 8}" if candidate.name == "tile" else ""
-    return f"{candidate.name}{size} {describe(job)} {dtype_name(dtype)}>{dtype_name(job.dtype)}"
-
-
-def lookup_passes(matrix: PackedMatrix, dtype: mx.Dtype) -> bool:
+def lookup_passes(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> bool:
     def error_and_limit() -> tuple[float, float]:
-        (sample,), ids = _samples((matrix,)), mx.array([20, 0, 7])
-        with mx.stream(mx.cpu):
-            expected = stock.lookup(sample, ids, mx.float32)
-        return accuracy.row_errors(kernels.lookup(sample, ids, dtype), expected).max(), _limit(dtype)
+        (sample,), ids = _samples((matrix,), 1), (SAMPLE_ROWS - 1 - 9 * np.arange(min(count, LEAST_ELEMENTS)))
+        found = kernels.lookup(PackedMatrix(sample), mx.array(ids), dtype)
+        return accuracy.row_errors(found, reference.dequantize(sample)[ids] * sample.scale).max(), _limit(dtype)
 
-    return _checked(f"lookup {matrix.format.name} {dtype_name(dtype)}", error_and_limit)
+    return _checked(f"lookup{_few(count)} {describe(Job((matrix,), None, dtype, dtype))}", error_and_limit)
 
 
-def random_input(job: Job, tokens: int, dtype: mx.Dtype) -> tuple[mx.array, mx.array | None]:
-    """x and its experts. NumPy draws them, so that MLX's random state stays as the user seeded it."""
-    rng = np.random.default_rng(0)
-    x = mx.array(rng.standard_normal((tokens, job.matrices[0].columns), np.float32), dtype)
-    return x, mx.array(rng.integers(job.expert_count, size=tokens), mx.uint32) if job.expert_count else None
+def random_input(job: Job, tokens: int) -> mx.array:
+    """NumPy draws it, so that MLX's random state stays as the user seeded it."""
+    return mx.array(np.random.default_rng(0).standard_normal((tokens, job.matrices[0].columns), np.float32), job.given)
 
 
 def _limit(dtype: mx.Dtype) -> float:
     return FLOAT32_LIMIT if dtype == mx.float32 else accuracy.float_limit(dtype)
 
 
-def _samples(likes: tuple[PackedMatrix, ...]) -> tuple[PackedMatrix, ...]:
-    shape = SAMPLE_ROWS, SAMPLE_COLUMNS + max(STEP, *(like.format.block_weights for like in likes))
-    bias = np.linspace(-1, 1, SAMPLE_ROWS, dtype=np.float32)
-    return tuple(
-        PackedMatrix(
-            replace(random_matrix(like.format.name, shape, seed), scale=0.75, bias=bias if like.biased else None)
+def _samples(likes: tuple[PackedMatrix, ...], experts: int) -> list[QuantizedMatrix]:
+    shape = experts * SAMPLE_ROWS, SAMPLE_COLUMNS + max(STEP, *(like.format.block_weights for like in likes))
+    bias = np.linspace(-1, 1, shape[0], dtype=np.float32)
+    return [
+        replace(
+            random_matrix(like.format.name, shape, seed),
+            scale=1.0 if like.scale is None else 0.75,
+            bias=bias if like.biased else None,
         )
         for seed, like in enumerate(likes)
-    )
+    ]
 
 
 def _checked(variant: str, error_and_limit: Callable[[], tuple[float, float]]) -> bool:
@@ -101,7 +118,7 @@ def _checked(variant: str, error_and_limit: Callable[[], tuple[float, float]]) -
 def reject(variant: str, reason: str) -> None:
     results[variant] = " ".join(reason.split())[:300]
     warnings.warn(
-        f"The Metal kernel '{variant}' failed its check, so MLX's own operations replace it: {results[variant]}. "
+        f"The Metal kernel '{variant}' failed its check, so another way replaces it: {results[variant]}. "
         "Please report this, with the output of `kopitiam-mlx doctor`.",
         RuntimeWarning,
         stacklevel=2,

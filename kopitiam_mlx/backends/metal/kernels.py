@@ -1,30 +1,52 @@
-"""Building and launching the kernels in this folder's `.metal` files. Every launch is lazy."""
+"""Building the kernels in this folder's `.metal` files, and planning their launches.
+
+A plan is made for one shape and dtype of x. Calling it adds one operation to MLX's graph, and does nothing else.
+"""
 
 import functools
 import hashlib
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ...activations import ACTIVATIONS, Activation
 from ...formats.form import Dense, Form
-from ..packed import LEAST_ELEMENTS, STEP, PackedMatrix
+from ..base import Shape
+from ..packed import STEP, PackedMatrix
+from ..stock import Job, compiled_for_ever
 
 SIMD_WIDTH = 32
+MATVEC_TOKENS = 4
 MATVEC_SIMDGROUPS = 2
 MATVEC_ROW_SUMS = 4  # for each simdgroup: four rows, or two of gate and two of up
+TILE_TOKENS = 32
 TILE_SIMDGROUPS = 4  # Splitting the columns keeps a large GPU full when there are few rows.
-TILE_ROW_TILES = 2
-MAX_TILE_TOKENS = 32
+TILE_ROW_SUMS = 32  # for each threadgroup
+GEMM_TOKENS, GEMM_ROW_SUMS, GEMM_THREADS = 32, 64, 128  # The source is written for these.
 
-_MATRIX_INPUTS = [f"{matrix}_{part}" for matrix in ("first", "second") for part in ("codes", "side", "finish")]
-_INPUTS = {
-    "matvec": ["x", "rows", "experts", *_MATRIX_INPUTS],
-    "tile": ["x", "rows", *_MATRIX_INPUTS],
-    "dequantize": ["ids", "rows", "columns", *_MATRIX_INPUTS[:3]],
+_METAL_TYPES = {mx.float32: "float", mx.float16: "half", mx.bfloat16: "bfloat"}
+# Each argument costs time in every call, so a launch passes only what it has. The source sees the rest as null.
+_OPTIONAL_INPUTS = {"experts": "uint"} | {
+    f"{matrix}_{part}": kind
+    for matrix in ("first", "second")
+    for part, kind in (("codes", "uint"), ("side", "uchar"), ("finish", "float"))
 }
+
+
+class _Variant(NamedTuple):
+    """All that a kernel is compiled for. Sizes are inputs, so that one variant serves every shape."""
+
+    name: str
+    inputs: tuple[str, ...]
+    forms: tuple[Form, ...]
+    finishes: tuple[tuple[bool, bool], ...]  # for each matrix, whether it is scaled and whether it is biased
+    activation: str | None
+    dtypes: tuple[mx.Dtype, mx.Dtype]
+    tiling: tuple[tuple[str, int], ...]
 
 
 def source(name: str) -> str:
@@ -44,101 +66,124 @@ def _step_type(form: Form) -> str:
     return f"KmStep<{', '.join(str(argument).lower() for argument in arguments)}>"
 
 
-@functools.cache
-def _kernel(name: str, forms: tuple[Form, ...], biased: tuple[bool, ...], activation: str | None) -> Any:
-    first, second = forms[0], forms[-1]
+def _constants(variant: _Variant) -> str:
+    first, second = variant.forms[0], variant.forms[-1]
     codebooks = [value for form in (first, second) for value in (*getattr(form, "codebook", ()), *[0] * 16)[:16]]
-    linear, cubic = ACTIVATIONS[activation] if activation else Activation(0.0, 0.0)
-    variant = f"""
+    linear, cubic = ACTIVATIONS[variant.activation] if variant.activation else Activation(0.0, 0.0)
+    flags = {"gated": bool(variant.activation), "routed": "experts" in variant.inputs}
+    for matrix, (scaled, biased) in (("first", variant.finishes[0]), ("second", variant.finishes[-1])):
+        flags |= {f"{matrix}_scaled": scaled, f"{matrix}_biased": biased}
+    return f"""
 using KmFirst = {_step_type(first)};
 using KmSecond = {_step_type(second)};
+using KmIn = {_METAL_TYPES[variant.dtypes[0]]};
+using KmOut = {_METAL_TYPES[variant.dtypes[1]]};
 KM_CONSTANT float km_codebooks[32] = {{{", ".join(f"{value}.0f" for value in codebooks)}}};
-KM_CONSTANT bool km_gated = {str(bool(activation)).lower()};
-KM_CONSTANT bool km_first_biased = {str(biased[0]).lower()};
-KM_CONSTANT bool km_second_biased = {str(biased[-1]).lower()};
 KM_CONSTANT float km_linear = {linear!r}f;
 KM_CONSTANT float km_cubic = {cubic!r}f;
-"""
-    header, body = source("weights") + variant + source("result"), source(name)
-    # MLX has cached compiled kernels by name, so each source gets its own.
-    digest = hashlib.sha256((header + body).encode()).hexdigest()[:12]
-    return mx.fast.metal_kernel(f"kopitiam_{name}_{digest}", _INPUTS[name], ["y"], body, header)
+""" + "".join(f"KM_CONSTANT bool km_{name} = {str(value).lower()};\n" for name, value in flags.items())
 
 
 @functools.cache
-def _constant(number: int, count: int | None = None) -> mx.array:
-    """Sizes are inputs, not template arguments, so that one compiled kernel serves every shape."""
-    return mx.array(number if count is None else [number] * count, mx.int32)
+def _kernel(variant: _Variant) -> Any:
+    absent = {name: kind for name, kind in _OPTIONAL_INPUTS.items() if name not in variant.inputs}
+    declared = [
+        *(f"const device {kind}* {name} = nullptr;\n" for name, kind in absent.items()),
+        *(f"constexpr int {name} = {value};\n" for name, value in variant.tiling),
+    ]
+    # MLX copies and hashes the source for every launch, so comments and indents stay behind.
+    header, body = (
+        re.sub(r"(?m)^ +| *//.*", "", "".join(parts))
+        for parts in (
+            (source("weights"), _constants(variant), source("tokens")),
+            (*declared, source("opening"), source(variant.name)),
+        )
+    )
+    # MLX has cached compiled kernels by name, so each source gets its own.
+    digest = hashlib.sha256((header + body).encode()).hexdigest()[:12]
+    return mx.fast.metal_kernel(f"kopitiam_{variant.name}_{digest}", variant.inputs, ["y"], body, header)
 
 
-def _launch(
-    name: str,
-    matrices: Sequence[PackedMatrix],
-    activation: str | None,
-    inputs: list[mx.array],
-    shape: tuple[int, int],
-    dtype: mx.Dtype,
-    template: dict[str, int],
-    groups: tuple[int, int],
-    threads: int,
-) -> mx.array:
-    kernel = _kernel(name, tuple(m.form for m in matrices), tuple(m.biased for m in matrices), activation)
-    # A single product names its matrix twice, so that one source serves it and the gated pair.
-    buffers = [array for m in (matrices[0], matrices[-1]) for array in (m.flat_codes, m.flat_side, m.finish)]
-    return kernel(
-        inputs=[*inputs, *buffers][: len(_INPUTS[name])],
-        template=[("Out", dtype), *template.items()],
-        grid=(groups[0] * threads, groups[1], 1),
-        threadgroup=(threads, 1, 1),
-        output_shapes=[shape],
-        output_dtypes=[dtype],
+def _launcher(
+    variant: _Variant, shape: Shape, sizes: Shape, groups: tuple[int, int], threads: int
+) -> Callable[..., mx.array]:
+    """A function of the variant's inputs, less the first: `sizes`."""
+    kernel, constants = _kernel(variant), mx.array(sizes, mx.uint32)
+    grid = {"grid": (groups[0] * threads, groups[1], 1), "threadgroup": (threads, 1, 1)}
+    return lambda *arrays: kernel(
+        inputs=[constants, *arrays], output_shapes=[shape], output_dtypes=[variant.dtypes[1]], **grid
     )[0]
 
 
-def _padded(x: mx.array, matrix: PackedMatrix) -> mx.array:
-    missing = matrix.padded_columns - matrix.columns
-    return mx.pad(x, [(0, 0), (0, missing)]) if missing else x
+@functools.cache
+def _short_launcher(*launch: Any) -> Callable[..., mx.array]:
+    """MLX writes out the whole source at each launch, unless it is replaying a compiled one. Layers share these."""
+    return compiled_for_ever(_launcher(*launch))
 
 
-def _in_device_space(ids: mx.array) -> mx.array:
-    """Few ids would arrive in constant memory, which makes another variant than the one that was checked."""
-    return mx.pad(ids, (0, LEAST_ELEMENTS)) if len(ids) < LEAST_ELEMENTS else ids
+def _plan(
+    name: str,
+    job: Job,
+    inputs: Sequence[str],
+    shape: Shape,
+    groups: tuple[int, int],
+    threads: int,
+    sharing: int = 1,
+    **tiling: int,
+) -> Callable[..., mx.array]:
+    """A function of the one or two arrays that `inputs` names. `sharing` results are made from each row of x."""
+    matrices, tokens = job.matrices, math.prod(shape[:-1])
+    bound = {
+        f"{role}_{part}": array
+        for role, matrix in zip(("first", "second"), matrices, strict=False)
+        for part, array in matrix.buffers.items()
+    }
+    forms, finishes = tuple(m.form for m in matrices), tuple(("finish" in m.buffers, m.biased) for m in matrices)
+    names, dtypes = ("sizes", *bound, *inputs), (job.given, job.dtype)
+    variant = _Variant(name, names, forms, finishes, job.activation, dtypes, tuple(tiling.items()))
+    sizes = job.rows, matrices[0].padded_columns // STEP, tokens, sharing
+    launcher = _short_launcher if tokens <= TILE_TOKENS else _launcher
+    return functools.partial(launcher(variant, shape, sizes, groups, threads), *bound.values())
 
 
-def matvec(
-    matrices: Sequence[PackedMatrix],
-    activation: str | None,
-    x: mx.array,
-    dtype: mx.Dtype,
-    experts: mx.array | None = None,
-    expert_count: int = 1,
-) -> mx.array:
-    """One product, or a gated pair. x: `[tokens, columns]`; experts: `[tokens]`."""
-    rows, per_simdgroup = matrices[0].rows // expert_count, MATVEC_ROW_SUMS // len(matrices)
-    inputs = [
-        _padded(x, matrices[0]),
-        _constant(rows),
-        _constant(0, LEAST_ELEMENTS) if experts is None else _in_device_space(experts),
-    ]
-    template = {"SIMDGROUPS": MATVEC_SIMDGROUPS, "ROWS": per_simdgroup, "ROUTED": experts is not None}
-    groups = -(-rows // (per_simdgroup * MATVEC_SIMDGROUPS)), len(x)
-    threads = SIMD_WIDTH * MATVEC_SIMDGROUPS
-    return _launch("matvec", matrices, activation, inputs, (len(x), rows), dtype, template, groups, threads)
+def _plan_product(
+    name: str, job: Job, tokens: Shape, groups: tuple[int, int], threads: int, sharing: int = 1, **tiling: int
+) -> Callable[..., mx.array]:
+    inputs = ("x", "experts") if job.expert_count else ("x",)
+    run = _plan(name, job, inputs, (*tokens, job.rows), groups, threads, sharing, **tiling)
+    if missing := job.matrices[0].padded_columns - job.matrices[0].columns:
+        return lambda x, *experts: run(mx.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, missing)]), *experts)
+    return run
 
 
-def tile(matrices: Sequence[PackedMatrix], activation: str | None, x: mx.array, dtype: mx.Dtype) -> mx.array:
-    """One product, or a gated pair, for at most MAX_TILE_TOKENS tokens."""
-    rows = matrices[0].rows
-    inputs = [_padded(x, matrices[0]), _constant(rows)]
-    template = {"SIMDGROUPS": TILE_SIMDGROUPS, "ROW_TILES": TILE_ROW_TILES, "TOKEN_TILES": -(-len(x) // 8)}
-    groups, threads = (-(-rows // (8 * TILE_ROW_TILES)), 1), SIMD_WIDTH * TILE_SIMDGROUPS
-    return _launch("tile", matrices, activation, inputs, (len(x), rows), dtype, template, groups, threads)
+def matvec(job: Job, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
+    """For at most MATVEC_TOKENS tokens, or any number of routed ones. The shapes lack their last dimension."""
+    count, per_simdgroup = math.prod(tokens), MATVEC_ROW_SUMS // len(job.matrices)
+    together = 1 if job.expert_count else count
+    groups = -(-job.rows // (per_simdgroup * MATVEC_SIMDGROUPS)), count // together
+    tiling = {"SIMDGROUPS": MATVEC_SIMDGROUPS, "ROWS": per_simdgroup, "TOKENS": together}
+    sharing = count // math.prod(x_rows)
+    return _plan_product("matvec", job, tokens, groups, SIMD_WIDTH * MATVEC_SIMDGROUPS, sharing, **tiling)
+
+
+def tile(job: Job, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
+    """For at most TILE_TOKENS tokens."""
+    rows = TILE_ROW_SUMS // len(job.matrices)
+    tiling = {"SIMDGROUPS": TILE_SIMDGROUPS, "ROW_TILES": rows // 8, "TOKEN_TILES": -(-math.prod(tokens) // 8)}
+    return _plan_product("tile", job, tokens, (-(-job.rows // rows), 1), SIMD_WIDTH * TILE_SIMDGROUPS, **tiling)
+
+
+def gemm(job: Job, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
+    """For any number of tokens. Routed ones must be sorted by expert, each with its own row of x."""
+    rows = GEMM_ROW_SUMS // len(job.matrices)
+    groups = -(-job.rows // rows), job.expert_count or -(-math.prod(tokens) // GEMM_TOKENS)
+    return _plan_product("gemm", job, tokens, groups, GEMM_THREADS)
 
 
 def lookup(matrix: PackedMatrix, ids: mx.array, dtype: mx.Dtype) -> mx.array:
     """The rows `W[ids] * scale`, as `[len(ids), columns]`."""
-    count, columns = len(ids), matrix.padded_columns
-    inputs = [_in_device_space(ids).astype(mx.uint32), _constant(matrix.rows), _constant(columns)]
-    groups = -(-columns // (STEP * SIMD_WIDTH)), count
-    rows = _launch("dequantize", [matrix], None, inputs, (count, columns), dtype, {}, groups, SIMD_WIDTH)
-    return rows[:, : matrix.columns]
+    columns = matrix.padded_columns
+    groups = -(-columns // (STEP * SIMD_WIDTH)), len(ids)
+    run = _plan("dequantize", Job((matrix,), None, dtype, dtype), ("ids",), (len(ids), columns), groups, SIMD_WIDTH)
+    rows = run(ids.astype(mx.uint32))
+    return rows if columns == matrix.columns else rows[:, : matrix.columns]

@@ -1,43 +1,50 @@
-// y[token] = First(x[token]), or activation(First(x[token])) * Second(x[token]) when gated.
-// A simdgroup takes ROWS rows. Its lanes take every 32nd step, and hold that step of x in registers for all rows.
-// When routed, each token has its own expert among matrices that are stacked along the rows.
+// y[token] = First(x[token]), or activation(First(x[token])) * Second(x[token]) when gated, for TOKENS tokens.
+// A simdgroup takes ROWS rows. Its lanes take every 32nd step, and decode each weight once for all the tokens.
+// When routed, a threadgroup takes one choice of an expert, and each row of x serves as many choices in a run.
 
-threadgroup float codebooks[32];
-km_share_codebooks<KmFirst, KmSecond>(km_codebooks, codebooks, thread_index_in_threadgroup);
+constexpr int PART = TOKENS == 1 ? 32 : TOKENS == 2 ? 16 : 8;  // So at most 32 values of x are held at a time.
 
-const uint columns = x_shape[1];
-const uint token = threadgroup_position_in_grid.y;
+const uint first_token = threadgroup_position_in_grid.y;
 const uint first_row = (threadgroup_position_in_grid.x * SIMDGROUPS + simdgroup_index_in_threadgroup) * ROWS;
-const size_t expert_row = ROUTED ? size_t(experts[token]) * rows : 0;
+if (km_routed) {
+  first.start = second.start = size_t(experts[first_token]) * rows;
+}
+uint x_rows[TOKENS];
+KM_UNROLL
+for (int t = 0; t < TOKENS; t++) {
+  x_rows[t] = km_routed ? first_token / sizes[3] : uint(t);
+}
 
-float first_sums[ROWS] = {0.0f};
-float second_sums[ROWS] = {0.0f};
-for (uint index = thread_index_in_simdgroup; index < columns / km_step; index += 32) {
-  float inputs[km_step];
-  float input_sums[2] = {0.0f, 0.0f};
-  KM_UNROLL
-  for (int i = 0; i < km_step; i++) {
-    inputs[i] = float(x[size_t(token) * columns + index * km_step + i]);
-    input_sums[i / 16] += inputs[i];
+float first_sums[ROWS][TOKENS] = {{0.0f}};
+float second_sums[ROWS][TOKENS] = {{0.0f}};
+for (uint start = 0; start < steps; start += 32) {
+  KmFirst firsts[ROWS];
+  KmSecond seconds[ROWS];
+  km_load_rows<1, 2>(firsts, first, first_row, start + lane, lane);
+  if (km_gated) {
+    km_load_rows<1, 2>(seconds, second, first_row, start + lane, lane);
   }
   KM_UNROLL
-  for (int r = 0; r < ROWS; r++) {
-    const size_t row = expert_row + metal::min(first_row + r, uint(rows - 1));
-    const KmFirst first = km_load<KmFirst>(first_codes, first_side, row, index, columns);
-    first_sums[r] += km_dot(first, inputs, input_sums, codebooks);
-    if (km_gated) {
-      const KmSecond second = km_load<KmSecond>(second_codes, second_side, row, index, columns);
-      second_sums[r] += km_dot(second, inputs, input_sums, codebooks + 16);
+  for (int from = 0; from < km_step; from += PART) {
+    KmIn inputs[TOKENS][PART];
+    km_read(inputs, x, x_rows, steps, start + lane, from);
+    KM_UNROLL
+    for (int r = 0; r < ROWS; r++) {
+      km_add_dots(first_sums[r], firsts[r], from, inputs);
+      if (km_gated) {
+        km_add_dots(second_sums[r], seconds[r], from, inputs);
+      }
     }
   }
 }
 
 KM_UNROLL
-for (int r = 0; r < ROWS; r++) {
-  const uint row = first_row + r;
-  const float first = simd_sum(first_sums[r]);
-  const float second = km_gated ? simd_sum(second_sums[r]) : 0.0f;
-  if (thread_index_in_simdgroup == 0 && row < uint(rows)) {
-    y[size_t(token) * rows + row] = static_cast<Out>(km_result(first, second, first_finish, second_finish, row));
+for (int at = 0; at < ROWS * TOKENS; at++) {
+  const int r = at / TOKENS;
+  const int t = at % TOKENS;
+  const float one = simd_sum(first_sums[r][t]);
+  const float other = km_gated ? simd_sum(second_sums[r][t]) : 0.0f;
+  if (lane == 0 && first_row + r < rows) {
+    y[size_t(first_token + t) * rows + first_row + r] = km_result(first, second, one, other, first_row + r);
   }
 }

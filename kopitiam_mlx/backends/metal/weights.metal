@@ -1,4 +1,4 @@
-// What every kernel shares: decoding 32 weights of one row.
+// What every kernel shares: reading and decoding 32 weights of one row, which is a step.
 // The layout is PackedMatrix's. MLX puts its own utils.h before this, so names here start with km_ or Km.
 
 #define KM_CONSTANT static constant constexpr const
@@ -9,85 +9,146 @@ KM_CONSTANT int km_step = 32;
 enum KmCodes { km_integers, km_codebook, km_float32, km_float16, km_bfloat16 };
 enum KmScales { km_none, km_f16, km_e8m0, km_ue4m3 };
 
-// One step of one row. Each half of it is scale * number + offset, where the number comes from the code.
+// Each half of a step is scale * number + offset, where the number comes from the code.
 template <int BITS, KmCodes CODES, KmScales SCALES, int BLOCK, int GROUP, bool GROUPED, bool HAS_MIN, int ZERO>
 struct KmStep {
   KM_CONSTANT int bits = BITS;
   KM_CONSTANT KmCodes codes = CODES;
   KM_CONSTANT KmScales scales = SCALES;
-  KM_CONSTANT int block = BLOCK;
-  KM_CONSTANT int group = GROUP;
-  KM_CONSTANT bool grouped = GROUPED;
   KM_CONSTANT bool has_min = HAS_MIN;
   KM_CONSTANT int zero = ZERO;
+  // A step's factors are two words of up to four bytes: its block's, and its groups' if it has any.
+  KM_CONSTANT int fields = HAS_MIN ? 2 : 1;
+  KM_CONSTANT int block_steps = BLOCK > 32 ? BLOCK / 32 : 1;
+  KM_CONSTANT int blocks = BLOCK == 16 ? 2 : 1;
+  KM_CONSTANT int groups = GROUPED ? 32 / GROUP : 0;
+  KM_CONSTANT int block_bytes = blocks * fields * (SCALES == km_none ? 0 : SCALES == km_f16 ? 2 : 1);
+  KM_CONSTANT int group_bytes = groups * fields;
 
   uint words[BITS];
   float scale[2];
   float offset[2];
+  const threadgroup float* codebook;
 };
 
 template <typename Step>
-METAL_FUNC float km_block_factor(const device uchar* field, uint index) {
-  if (Step::scales == km_f16) {
-    return float(((const device half*)field)[index]);
+struct KmMatrix {
+  const device uint* codes;
+  const device uchar* side;
+  const device float* finish;
+  const threadgroup float* codebook;
+  uint rows;
+  uint steps;
+  size_t start;  // the first row of the chosen expert
+};
+
+// Tiles may hang over the edges. A row past the last is the last again, and a step past the last decodes to zeros.
+template <typename Step>
+METAL_FUNC size_t km_row(KmMatrix<Step> matrix, uint row) {
+  return matrix.start + metal::min(row, matrix.rows - 1);
+}
+
+template <typename Step>
+METAL_FUNC const device uchar* km_side(KmMatrix<Step> matrix, uint row) {
+  const uint bytes = matrix.steps / Step::block_steps * Step::block_bytes + matrix.steps * Step::group_bytes;
+  return matrix.side + km_row(matrix, row) * bytes;
+}
+
+template <int BYTES>
+METAL_FUNC uint km_word(const device uchar* words, uint index) {
+  if (BYTES == 4) {
+    return ((const device uint*)words)[index];
   }
-  const uint byte = field[index];
+  return BYTES == 2 ? uint(((const device ushort*)words)[index]) : BYTES == 1 ? uint(words[index]) : 0u;
+}
+
+template <typename Step>
+METAL_FUNC uint km_block_word(KmMatrix<Step> matrix, uint row, uint index) {
+  return km_word<Step::block_bytes>(km_side(matrix, row), metal::min(index, matrix.steps - 1) / Step::block_steps);
+}
+
+template <typename Step>
+METAL_FUNC float km_block_factor(uint word, int field) {
+  if (Step::scales == km_f16) {
+    return float(as_type<half>(ushort(word >> (16 * field))));
+  }
+  const uint byte = (word >> (8 * field)) & 0xFF;
   if (Step::scales == km_ue4m3) {
     return float(as_type<half>(ushort(byte << 7))) * 128.0f;
   }
-  return as_type<float>(byte < 2 ? 0x200000u << byte : (byte - 1) << 23);
+  return Step::scales == km_none ? 1.0f : as_type<float>(byte < 2 ? 0x200000u << byte : (byte - 1) << 23);
 }
 
-// The widest loads that a step's alignment allows.
+METAL_FUNC float km_group_factor(uint word, int field) {
+  return float(as_type<int8_t>(uchar(word >> (8 * field))));
+}
+
+// Four words at a time, then two, then one. A packed vector needs only a word's alignment.
 template <typename Step>
-METAL_FUNC void km_load_words(thread Step& step, const device uint* words) {
-  constexpr int width = Step::bits % 4 == 0 ? 4 : Step::bits % 2 == 0 ? 2 : 1;
+METAL_FUNC void km_load_codes(thread Step& step, const device uint* words) {
   KM_UNROLL
-  for (int i = 0; i < Step::bits; i += width) {
+  for (int i = 0; i < Step::bits; i += 4) {
+    const int left = Step::bits - i;
     uint4 loaded = uint4(0u);
-    if (width == 4) {
+    if (Step::bits % 4 == 0) {
       loaded = *(const device uint4*)(words + i);
-    } else if (width == 2) {
-      loaded.xy = *(const device uint2*)(words + i);
-    } else {
-      loaded.x = words[i];
+    } else if (left >= 4) {
+      loaded = uint4(*(const device packed_uint4*)(words + i));
+    } else if (left >= 2) {
+      loaded.xy = uint2(*(const device packed_uint2*)(words + i));
     }
     KM_UNROLL
-    for (int j = 0; j < width; j++) {
-      step.words[i + j] = loaded[j];
+    for (int j = 0; j < 4 && j < left; j++) {
+      step.words[i + j] = left < 4 && j == left / 2 * 2 ? words[i + j] : loaded[j];
     }
   }
 }
 
-template <typename Step, typename Code>
-METAL_FUNC Step km_load(const device Code* codes, const device uchar* side, size_t row, uint index, uint columns) {
+template <typename Step>
+METAL_FUNC Step km_load(KmMatrix<Step> matrix, uint row, uint index, uint block_word) {
+  const uint held = metal::min(index, matrix.steps - 1);
   Step step;
-  km_load_words(step, (const device uint*)codes + (row * (columns / km_step) + index) * Step::bits);
-
-  constexpr uint fields = Step::has_min ? 2 : 1;
-  const uint block_bytes = columns / Step::block * (Step::scales == km_f16 ? 2 : Step::scales == km_none ? 0 : 1);
-  const uint group_bytes = Step::grouped ? columns / Step::group : 0;
-  const device uchar* blocks = side + row * (fields * (block_bytes + group_bytes));
-  const device int8_t* groups = (const device int8_t*)(blocks + fields * block_bytes);
+  step.codebook = matrix.codebook;
+  km_load_codes(step, matrix.codes + (km_row(matrix, row) * matrix.steps + held) * Step::bits);
+  const device uchar* groups = km_side(matrix, row) + matrix.steps / Step::block_steps * Step::block_bytes;
+  const uint group_word = km_word<Step::group_bytes>(groups, held);
   KM_UNROLL
   for (int part = 0; part < 2; part++) {
-    const uint column = index * km_step + (Step::group == 16 ? 16 * part : 0);
-    const uint block = column / Step::block;
-    const uint group = column / Step::group;
-    float scale = Step::scales == km_none ? 1.0f : km_block_factor<Step>(blocks, block);
-    float minimum = Step::has_min ? km_block_factor<Step>(blocks + block_bytes, block) : 0.0f;
-    if (Step::grouped) {
-      scale *= float(groups[group]);
-      minimum *= Step::has_min ? float(groups[group_bytes + group]) : 0.0f;
+    float scale = km_block_factor<Step>(block_word, Step::blocks == 2 ? part : 0);
+    float minimum = Step::has_min ? km_block_factor<Step>(block_word, 1) : 0.0f;
+    if (Step::groups > 0) {
+      const int field = Step::groups == 2 ? part * Step::fields : 0;
+      scale *= km_group_factor(group_word, field);
+      minimum *= km_group_factor(group_word, field + 1);
     }
-    step.scale[part] = scale;
-    step.offset[part] = Step::has_min ? -minimum : -float(Step::zero) * scale;
+    step.scale[part] = index == held ? scale : 0.0f;
+    step.offset[part] = index != held ? 0.0f : Step::has_min ? -minimum : -float(Step::zero) * scale;
   }
   return step;
 }
 
 template <typename Step>
-METAL_FUNC float km_number(thread const Step& step, int i, const threadgroup float* codebook) {
+METAL_FUNC Step km_load(KmMatrix<Step> matrix, uint row, uint index) {
+  return km_load(matrix, row, index, km_block_word(matrix, row, index));
+}
+
+// One step of two or four rows, STRIDE apart. Lanes that differ only by 1 or by APART have the same rows, and are in
+// the same block if blocks are long. Then each reads one row's block word, and takes the rest from the others.
+template <int STRIDE, int APART, typename Step, int ROWS>
+METAL_FUNC void km_load_rows(thread Step (&steps)[ROWS], KmMatrix<Step> matrix, uint row, uint index, uint lane) {
+  constexpr bool shared = Step::block_steps > 1;
+  const uint own_row = row + (lane % 2 + lane / APART % 2 * 2) % ROWS * STRIDE;
+  const uint own_word = shared ? km_block_word(matrix, own_row, index) : 0u;
+  KM_UNROLL
+  for (int r = 0; r < ROWS; r++) {
+    const ushort reader = ushort((lane & ~uint(1 + APART)) + r % 2 + r / 2 * APART);
+    steps[r] = shared ? km_load(matrix, row + r * STRIDE, index, metal::simd_shuffle(own_word, reader))
+                      : km_load(matrix, row + r * STRIDE, index);
+  }
+}
+
+template <typename Step>
+METAL_FUNC float km_number(thread const Step& step, int i) {
   const int word = i * Step::bits / 32;
   const int shift = i * Step::bits % 32;
   uint code = step.words[word] >> shift;
@@ -102,47 +163,48 @@ METAL_FUNC float km_number(thread const Step& step, int i, const threadgroup flo
     code |= step.words[(word + 1) % Step::bits] << (32 - shift);
   }
   code &= 0xFFFFFFFFu >> (32 - Step::bits);
-  return Step::codes == km_codebook ? codebook[code] : float(code);
+  return Step::codes == km_codebook ? step.codebook[code] : float(code);
 }
 
 template <typename Step>
-METAL_FUNC float km_weight(thread const Step& step, int i, const threadgroup float* codebook) {
-  return step.scale[i / 16] * km_number(step, i, codebook) + step.offset[i / 16];
+METAL_FUNC float km_weight(thread const Step& step, int i) {
+  return step.scale[i / 16] * km_number(step, i) + step.offset[i / 16];
 }
 
-// The step's weights times x, with each scale and offset applied once. x_sums holds the sum of each half of x.
 template <typename Step>
-METAL_FUNC float km_dot(
-    thread const Step& step,
-    thread const float* x,
-    thread const float* x_sums,
-    const threadgroup float* codebook) {
-  float sums[2] = {0.0f, 0.0f};
+METAL_FUNC void km_decode_half(threadgroup float* target, thread const Step& step, int from) {
   KM_UNROLL
-  for (int i = 0; i < km_step; i++) {
-    const int shift = i * Step::bits % 32;
-    if (Step::codes == km_integers && shift + Step::bits <= 32) {
-      // Leave the code where it is and scale x, which all rows share. That saves a shift for each weight.
-      const uint in_place = step.words[i * Step::bits / 32] & (0xFFFFFFFFu >> (32 - Step::bits) << shift);
-      sums[i / 16] += float(in_place) * (x[i] * (1.0f / float(1u << shift)));
-    } else {
-      sums[i / 16] += km_number(step, i, codebook) * x[i];
-    }
+  for (int i = 0; i < 16; i++) {
+    target[i] = km_weight(step, from + i);
   }
-  const float scaled = step.scale[0] * sums[0] + step.scale[1] * sums[1];
-  if (Step::has_min || Step::zero != 0) {
-    return scaled + step.offset[0] * x_sums[0] + step.offset[1] * x_sums[1];
-  }
-  return scaled;
 }
 
-// Lanes index a codebook differently from each other, which is slow in constant memory.
-template <typename First, typename Second>
-METAL_FUNC void km_share_codebooks(const constant float* values, threadgroup float* table, uint thread_index) {
-  if (First::codes == km_codebook || Second::codes == km_codebook) {
-    if (thread_index < 32) {
-      table[thread_index] = values[thread_index];
+// Adds weights `from` and on, times each token's x. Each is decoded once, and scaled only after it is summed.
+template <typename Step, typename T, int TOKENS, int COUNT>
+METAL_FUNC void km_add_dots(
+    thread float (&totals)[TOKENS],
+    thread const Step& step,
+    int from,
+    thread const T (&x)[TOKENS][COUNT]) {
+  float dots[TOKENS] = {0.0f};
+  float x_sums[TOKENS] = {0.0f};
+  KM_UNROLL
+  for (int i = from; i < from + COUNT; i++) {
+    // Leave the code where it is and scale x, which all rows share. That saves a shift for each weight.
+    const int shift = i * Step::bits % 32;
+    const bool in_place = Step::codes == km_integers && shift + Step::bits <= 32;
+    const uint mask = 0xFFFFFFFFu >> (32 - Step::bits) << shift;
+    const float number = in_place ? float(step.words[i * Step::bits / 32] & mask) : km_number(step, i);
+    KM_UNROLL
+    for (int t = 0; t < TOKENS; t++) {
+      const float input = float(x[t][i - from]);
+      dots[t] += number * (in_place ? input * (1.0f / float(1u << shift)) : input);
+      x_sums[t] += input;
+      if (i % 16 == 15 || i == from + COUNT - 1) {
+        totals[t] += step.scale[i / 16] * dots[t];
+        totals[t] += Step::has_min || Step::zero != 0 ? step.offset[i / 16] * x_sums[t] : 0.0f;
+        dots[t] = x_sums[t] = 0.0f;
+      }
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 }

@@ -77,7 +77,7 @@ def test_the_thread_count_follows_affinity_unless_it_is_set(monkeypatch):
 def test_scratch_does_not_grow_with_length(dtype):
     block = km.GatedMLP(random_block("F16", 50, 70), "cpu")
     assert_right(block, normal(2, 16_384, 50, dtype=dtype))
-    assert max(block.operation._programs)[0] <= linear.MAX_TOKENS
+    assert max(block.plan((1, 50), dtype)._programs)[0] <= linear.MAX_TOKENS
 
 
 def test_a_ragged_width_is_not_spoiled_by_what_ran_before():

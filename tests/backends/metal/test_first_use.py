@@ -1,30 +1,28 @@
 import json
+import threading
 import warnings
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends import get_backend
-from kopitiam_mlx.backends.metal import checks, choice, kernels
-from kopitiam_mlx.bench.sampling import Sampler
+from kopitiam_mlx import capacity, host
+from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, choice, kernels, timing
+from kopitiam_mlx.backends.packed import PackedMatrix
+from kopitiam_mlx.backends.stock import Job, StockBackend
 from kopitiam_mlx.formats.synthetic import random_matrix
 
-from ... import metal_simulator
-from ...builders import assert_right, expected, normal, random_block, worst_error, write_block
+from ... import graphs, macs
+from ...builders import assert_right, expected, normal, random_block, worst_error
+from ...llm.tiny_models import IDS, write_tiny
+from ...macs import forget_metal as new_process
 
-NO_WORK = {"Reshape", "Flatten", "Unflatten", "ExpandDims", "Squeeze"}
 
-
-def run_block(types="Q8_0", tokens=1):
+def run_block(types="Q8_0", tokens=1, dtype=mx.float32):
     block = km.GatedMLP(random_block(types), "metal")
-    assert_right(block, normal(tokens, 64))
+    assert_right(block, normal(tokens, 64, dtype=dtype))
     return block
-
-
-def new_process(monkeypatch, budget=600):
-    monkeypatch.setattr(checks, "results", {})
-    monkeypatch.setattr(choice, "chooser", choice.Chooser(budget))
 
 
 def chosen():
@@ -32,16 +30,16 @@ def chosen():
 
 
 def time_as(monkeypatch, **seconds):
-    monkeypatch.setattr(choice, "seconds_per_call", lambda candidate, *_: seconds[candidate.name])
+    monkeypatch.setattr(timing.Trial, "seconds", lambda trial, candidate: seconds[candidate.name])
 
 
 @pytest.mark.parametrize("types", ["Q8_0", "IQ4_NL"])
 @pytest.mark.parametrize(
     ("right", "wrong", "reason"),
     [
-        ("const uint columns", "const nonsense columns", "unknown type name"),
-        ("+ i]);", "+ i + 100000]);", "out of bounds"),
-        ("simd_sum(first_sums[r])", "2 * simd_sum(first_sums[r])", "relative error"),
+        ("const uint steps", "const nonsense steps", "unknown type name"),
+        ("* km_step + from;", "* km_step + from + 100000;", "out of bounds"),
+        ("simd_sum(first_sums[r][t])", "2 * simd_sum(first_sums[r][t])", "relative error"),
     ],
     ids=["compile error", "launch error", "wrong value"],
 )
@@ -91,7 +89,7 @@ def test_choices_are_remembered_but_checks_are_not(gpu, monkeypatch):
 def test_another_chip_version_or_source_has_its_own_choices(gpu, monkeypatch, change):
     before = choice.Chooser().path
     target = {
-        "chip": (mx, "device_info", lambda: {"device_name": "M9"}),
+        "chip": (host, "current", macs.M5()),
         "mlx": (mx, "__version__", "9"),
         "source": (kernels, "source_digest", str),
     }
@@ -109,7 +107,9 @@ def test_a_bad_cache_does_no_harm(gpu, monkeypatch, damage):
         path.mkdir()
     else:
         path.write_bytes(
-            damage if isinstance(damage, bytes) else json.dumps(dict.fromkeys(choice.chooser.choices, "tile")).encode()
+            damage
+            if isinstance(damage, bytes)
+            else json.dumps({key: ["tile", 7] for key in choice.chooser.choices}).encode()
         )
     new_process(monkeypatch)
     with warnings.catch_warnings(action="error"):
@@ -118,42 +118,108 @@ def test_a_bad_cache_does_no_harm(gpu, monkeypatch, damage):
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_past_the_budget_nothing_is_timed_or_remembered(gpu, monkeypatch):
+@pytest.mark.parametrize(
+    ("types", "dtype", "tokens", "gated", "down"),
+    [
+        ("Q8_0", mx.bfloat16, 1, "stock16", "stock16"),
+        ("Q4_1", mx.float16, 1, "stock16", "matvec"),  # The guard would cost down four more dispatches.
+        ("Q4_1", mx.float16, 40, "stock16", "stock16"),
+        ("F16", mx.float16, 1, "stock16", "matvec"),
+        ("BF16", mx.float16, 1, "matvec", "matvec"),
+        ("Q8_0", mx.float32, 1, "matvec", "matvec"),
+        ("IQ4_NL", mx.float16, 8, "tile", "tile"),
+        ("IQ4_NL", mx.float16, 40, "gemm", "gemm"),
+    ],
+    ids=str,
+)
+def test_past_the_budget_a_stage_takes_the_best_default_untimed(gpu, monkeypatch, types, dtype, tokens, gated, down):
     new_process(monkeypatch, budget=-1)
     time_as(monkeypatch)
-    run_block("Q8_0")
-    assert chosen() == {"stock"}
-    run_block("IQ4_NL")
-    assert chosen() == {"stock", "matvec"}
+    block = run_block(types, tokens, dtype)
+    assert list(choice.chooser.choices.values()) == [gated, down]
+    assert not any(mx.float32 in linear.packed.kept_affine for linear in (block.gate_proj, block.down_proj))
     assert not choice.chooser.path.exists()
 
 
-def graph(function, *arguments):
-    """The primitives of a warm call, with MLX's real launch. Any eval or host copy would raise."""
-    mx.eval(function(*arguments))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mx.fast, "metal_kernel", metal_simulator._metal_kernel)
-        kernels._kernel.cache_clear()
-        records = metal_simulator.exported(function, *arguments)
-    kernels._kernel.cache_clear()
-    return [record["name"] for record in records if record["name"] not in NO_WORK]
+def test_a_models_one_token_stages_are_timed_before_its_prompt(kernels_win, tmp_path):
+    model = km.load(write_tiny(tmp_path, "qwen3moe", "Q8_0"))[0]
+    first = list(choice.chooser.choices)
+    model(IDS[:, :1])
+    assert list(choice.chooser.choices) == first
+    model(IDS[:, :6])
+    assert {key.rpartition("band ")[2] for key in first} == {"1", "7"}  # The second is for two experts.
+    assert len(choice.chooser.choices) == 2 * len(first)
 
 
-@pytest.mark.parametrize("tokens", [1, 8, 32])
-def test_a_short_call_is_lazy_and_two_dispatches(kernels_win, tokens):
-    block = km.GatedMLP(random_block(), "metal")
-    assert graph(block, normal(1, tokens, 64, dtype=mx.float16)) == ["CustomKernel"] * 2
+def test_scales_are_kept_only_while_there_is_room_for_them(gpu, monkeypatch):
+    time_as(monkeypatch, matvec=2, stock=1)
+    blocks, x = [km.GatedMLP(random_block(), "metal") for _ in range(2)], normal(1, 64)
+    assert_right(blocks[0], x)
+    monkeypatch.setattr(capacity, "usable_memory", lambda: mx.get_active_memory() / capacity.OPTIONAL_SHARE)
+    assert_right(blocks[1], x)
+    assert [bool(block.gate_proj.packed.kept_affine) for block in blocks] == [True, False]
+    assert chosen() == {"matvec"}
 
 
-def test_a_long_call_is_lazy_and_takes_one_matrix_at_a_time(kernels_win):
-    names = graph(km.GatedMLP(random_block(), "metal"), normal(33, 64))
-    assert [name for name in names if name in ("CustomKernel", "Matmul")] == ["CustomKernel", "Matmul"] * 3
+def test_with_no_room_and_no_kernel_nothing_is_kept(gpu, monkeypatch):
+    block, x = km.GatedMLP(random_block("Q4_1", 1024, 1024), "metal"), normal(1, 1024)
+    monkeypatch.setattr(checks, "_checked", lambda *_: False)
+    monkeypatch.setattr(capacity, "usable_memory", lambda: 0)
+    before = mx.get_active_memory()
+    assert_right(block, x)
+    mx.synchronize()
+    assert mx.get_active_memory() - before < block.gate_proj.packed.unkept_bytes(mx.float32) / 4
 
 
-def test_routed_experts_are_lazy(kernels_win):
-    stacks = [random_matrix("Q4_0", (128, 64), seed) for seed in range(3)]
-    experts = get_backend("metal").experts(stacks, 2, "silu")
-    assert graph(experts, normal(3, 64), mx.array([[0], [1], [0]])).count("CustomKernel") == 2
+def test_the_mlx_backend_counts_its_scales_before_it_loads(monkeypatch):
+    weights = random_block("Q4_K", 256, 256)
+    block = km.GatedMLP(weights, "mlx")
+    block(normal(1, 256))
+    packed = [linear.packed for linear in (block.gate_proj, block.up_proj, block.down_proj)]
+    held = sum(m.nbytes + sum(array.nbytes for array in m.kept_affine[mx.float32]) for m in packed)
+    monkeypatch.setattr(capacity, "usable_memory", lambda: held)
+    km.GatedMLP(weights, "mlx")
+    monkeypatch.setattr(capacity, "usable_memory", lambda: held - 1)
+    with pytest.raises(km.UnsupportedError, match="of memory"):
+        km.GatedMLP(weights, "mlx")
+
+
+@pytest.mark.parametrize("experts", [None, 64])
+def test_timed_calls_wait_for_each_other_and_read_no_weight_twice(gpu, monkeypatch, experts):
+    matrix = PackedMatrix(random_matrix("Q4_0", (128, 64)))
+    trial, calls = timing.Trial(Job((matrix,), None, mx.float32, mx.float32, None, experts), 8), []
+
+    def plan(job, *shapes):
+        def run(x, *chosen):
+            address = np.asarray(job.matrices[0].codes).ctypes.data
+            calls.append((len(graphs.dispatches(x)), {(address, e) for e in (chosen[0].tolist() if chosen else [0])}))
+            return -x
+
+        return run
+
+    trial.seconds(candidates.Candidate("spy", None, plan))
+    waiting_for, read = zip(*calls[1 : 1 + timing.MOST_CALLS], strict=True)
+    assert list(waiting_for) == [2 * index for index in range(timing.MOST_CALLS)]
+    assert len(set().union(*read)) == sum(map(len, read))
+
+
+def test_a_check_leaves_other_threads_on_their_device(kernels_win, monkeypatch):
+    for switch in ("stream", "set_default_device", "set_default_stream"):
+        monkeypatch.setattr(mx, switch, None)  # Each changes the device of the whole process.
+    block = run_block(tokens=3)
+    block.gate_proj.lookup(mx.array([5]), mx.float32)
+    assert len(checks.results) == 5
+
+
+def test_a_plan_made_in_one_thread_serves_another(gpu):
+    blocks = [km.GatedMLP(random_block(types), MetalBackend("stock16")) for types in ("Q4_0", "F16")]
+    x, results = normal(2, 64, dtype=mx.float16), []
+    for block in blocks:
+        block(x)  # Planned here, and never evaluated.
+    thread = threading.Thread(target=lambda: results.extend(block(x).tolist() for block in blocks))
+    thread.start()
+    thread.join()
+    assert results == [block(x).tolist() for block in blocks]
 
 
 def test_one_token_is_handed_each_weight_byte_once(simulator, kernels_win):
@@ -161,10 +227,8 @@ def test_one_token_is_handed_each_weight_byte_once(simulator, kernels_win):
     block(normal(1, 256))
     simulator.launches.clear()
     block(normal(1, 256))
-    weights = [
-        {id(a): a.nbytes for a in launch.inputs if a.dtype in (mx.uint32, mx.uint8)} for launch in simulator.launches
-    ]
-    assert sum(size for launch in weights for size in launch.values()) == block.weights.loaded_bytes
+    arrays = (array for launch in simulator.launches for array in launch.inputs if array.ndim == 2)
+    assert sum(array.nbytes for array in arrays if array.dtype != mx.float32) == block.weights.loaded_bytes
 
 
 def test_the_first_use_may_be_inside_compile(gpu, monkeypatch):
@@ -175,30 +239,27 @@ def test_the_first_use_may_be_inside_compile(gpu, monkeypatch):
     assert list(checks.results.values()) == [None, None]
 
 
-@pytest.mark.parametrize(
-    "transform", [mx.compile, lambda block: mx.grad(lambda x: block(x).sum())], ids=["compile", "grad"]
-)
-def test_compile_keeps_the_kernels_and_a_gradient_through_them_raises(kernels_win, transform):
+def test_a_gradient_through_a_short_call_raises(kernels_win):
     block, x = km.GatedMLP(random_block(), "metal"), normal(1, 64)
-    mx.eval(block(x))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mx.fast, "metal_kernel", metal_simulator._metal_kernel)
-        kernels._kernel.cache_clear()
-        if transform is mx.compile:
-            assert [record["name"] for record in metal_simulator.exported(transform(block), x)].count(
-                "CustomKernel"
-            ) == 2
-        else:
-            with pytest.raises(ValueError, match="Not implemented for CustomKernel"):
-                metal_simulator.exported(transform(block), x)
+    with graphs.untimed(candidates.fitting), pytest.raises(ValueError, match="Not implemented for CustomKernel"):
+        graphs.with_real_launches(lambda: mx.grad(lambda x: block(x).sum())(x))
 
 
-def test_a_long_call_has_the_right_gradient(kernels_win):
-    weights, x = random_block(), normal(33, 64)
-    blocks = [km.GatedMLP(weights, name) for name in ("metal", "mlx")]
-    found, wanted = (mx.grad(lambda x, block=block: block(x).sum()) for block in blocks)
+@pytest.mark.parametrize("name", ["gemm", "dequant"])
+@pytest.mark.parametrize("types", ["Q8_0", "IQ4_NL"])
+def test_a_long_call_has_the_right_gradient(gpu, name, types):
+    weights, x = random_block(types), normal(33, 64)
+    blocks = [km.GatedMLP(weights, backend) for backend in (MetalBackend(name), "mlx")]
+    found, wanted = (mx.grad(lambda x, block=block: mx.square(block(x)).sum()) for block in blocks)
     assert worst_error(found(x), wanted(x)) < 1e-4
-    assert graph(found, x).count("CustomKernel") == 3
+
+
+def test_a_routed_prompt_has_the_right_gradient(gpu):
+    stacks, x = [random_matrix("Q4_0", (128, 64), seed) for seed in range(3)], normal(64, 64)
+    blocks = [backend.experts(stacks, 2, "silu") for backend in (MetalBackend("gemm"), StockBackend())]
+    experts = mx.arange(64)[:, None] % 2
+    found, wanted = (mx.grad(lambda x, block=block: mx.square(block(x, experts)).sum()) for block in blocks)
+    assert worst_error(found(x), wanted(x)) < 1e-4
 
 
 def test_checks_leave_the_users_random_state_alone(kernels_win):
@@ -207,25 +268,3 @@ def test_checks_leave_the_users_random_state_alone(kernels_win):
     mx.random.seed(1)
     run_block()
     assert mx.array_equal(mx.random.normal((3,)), wanted)
-
-
-def test_doctor_lists_each_check_and_choice(kernels_win, cli, tmp_path):
-    status, out, _ = cli("doctor", write_block(tmp_path / "m.gguf"))
-    assert status == 0
-    assert "matvec Q8_0+Q8_0 silu float16>float32: ok" in out
-    assert "band 8: tile" in out
-    assert str(tmp_path) not in out
-
-
-def test_the_harness_shows_each_candidate(kernels_win, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        Sampler, "sample", lambda self, subjects, _: [subject.samples.extend([1.0] * 6) for subject in subjects]
-    )
-    status, out, _ = cli(
-        "bench", write_block(tmp_path / "m.gguf"), "--seq=1,8", "--contenders=metal", "--no-rotate", "--json=-"
-    )
-    rows = json.loads(out)["workloads"][0]["rows"]
-    timed = [{result["contender"] for result in row["results"] if result["status"] == "ok"} for row in rows]
-    assert status == 0
-    assert {"metal", "metal:matvec", "metal:stock"} <= timed[0] - {"metal:tile"} == timed[0]
-    assert {"metal", "metal:tile", "metal:stock"} <= timed[1]

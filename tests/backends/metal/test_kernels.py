@@ -6,42 +6,47 @@ import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx import accuracy
-from kopitiam_mlx.backends import get_backend
+from kopitiam_mlx.backends import get_backend, slabs
 from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, kernels
 from kopitiam_mlx.backends.packed import PackedMatrix
+from kopitiam_mlx.backends.stock import Job
 from kopitiam_mlx.formats.matrix import BlockWeights
 from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.formats.types import FORMATS
 
 from ...builders import DTYPES, REAL_IO, REAL_LAYER, assert_right, expected, normal, random_block, worst_error
+from ...macs import forget_kernels
 from ...metal_simulator import KernelFault
 
-LENGTHS = {"matvec": 2, "tile": 11, "dequant": 33, "dequant16": 33, "stock16": 3}
+LENGTHS = {"matvec": 2, "tile": 11, "gemm": 37, "dequant": 33, "dequant16": 33, "stock16": 3}
 
 
 def gated_error(kernel, first, second, activation, x):
-    """Ragged: no tile divides 21 rows, and the 40 steps end part of the way round both kernels' loops."""
-    gate, up = random_matrix(first, (21, 1280), 1), random_matrix(second, (21, 1280), 2)
-    result = kernel([PackedMatrix(gate), PackedMatrix(up)], activation, x, mx.float32)
+    """Ragged: no tile divides 37 rows, and the 40 steps end part of the way round matvec's and tile's loops."""
+    gate, up = random_matrix(first, (37, 1280), 1), random_matrix(second, (37, 1280), 2)
+    job = Job((PackedMatrix(gate), PackedMatrix(up)), activation, x.dtype, mx.float32)
+    result = kernel(job, x.shape[:-1], x.shape[:-1])(x)
     x = km.reference.as_float64(x)
     return worst_error(
         result, getattr(km.reference, activation)(km.reference.linear(x, gate)) * km.reference.linear(x, up)
     )
 
 
-@pytest.mark.parametrize(("kernel", "tokens"), [(kernels.matvec, 1), (kernels.tile, 5)], ids=["matvec", "tile"])
+@pytest.mark.parametrize("kernel", [kernels.matvec, kernels.tile, kernels.gemm], ids=["matvec", "tile", "gemm"])
 @pytest.mark.parametrize("index", range(len(FORMATS)), ids=list(FORMATS))
-def test_every_type_as_gate_and_as_up(gpu, kernel, tokens, index):
-    names = list(FORMATS)
+def test_every_type_as_gate_and_as_up(gpu, kernel, index):
+    names, tokens = list(FORMATS), 1 + index % 4 if kernel is kernels.matvec else 5
     x = normal(tokens, 1280, dtype=DTYPES[index % 3])
     assert gated_error(kernel, names[index], names[index - 7], ("silu", "gelu")[index % 2], x) < accuracy.FLOAT32_LIMIT
 
 
-@pytest.mark.parametrize("tokens", [2, 8, 9, 17, 25, 32])
-def test_every_number_of_token_tiles(gpu, tokens):
-    assert_right(
-        km.GatedMLP(random_block(("Q4_0", "IQ4_NL", "Q5_1"), 160, 96), MetalBackend("tile")), normal(tokens, 160)
-    )
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [*(("matvec", n) for n in (1, 2, 3, 4)), *(("tile", n) for n in (2, 8, 9, 17, 25, 32)), ("gemm", 17), ("gemm", 81)],
+)
+def test_every_tiling_of_the_tokens(gpu, name, tokens):
+    weights = random_block(("Q4_0", "IQ4_NL", "Q6_K"), 160, 256)
+    assert_right(km.GatedMLP(weights, MetalBackend(name)), normal(tokens, 160))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
@@ -52,21 +57,32 @@ def test_each_candidate_holds_on_real_activations(gpu, name, dtype):
     assert_right(km.GatedMLP(weights, MetalBackend(name)), x)
 
 
+@pytest.mark.parametrize("types", ["F16", "Q4_1", "Q8_0"])
 @pytest.mark.parametrize("name", ["dequant16", "stock16"])
-def test_half_precision_candidates_stay_in_range(gpu, name):
-    weights = random_block("F16")
-    x = normal(33, 64, dtype=mx.bfloat16) * 1e6
-    assert_right(km.GatedMLP(weights, MetalBackend(name)), x)
+def test_half_precision_candidates_stay_in_range(gpu, name, types):
+    block = km.GatedMLP(random_block(types), MetalBackend(name))
+    assert_right(block, normal(33, 64, dtype=mx.bfloat16) * 1e6)
+    large = replace(block.weights, down=replace(block.weights.down, scale=1e-3))
+    x = normal(33, 64, dtype=mx.float16) * 1000  # gate * up is near 1e6
+    assert_right(km.GatedMLP(large, MetalBackend(name)), x)
 
 
 def test_a_long_call_dequantizes_in_slabs(gpu, monkeypatch):
-    monkeypatch.setattr(candidates, "DEQUANTIZED_SLAB", 40 * 64)
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 40 * 64 * 4)
     assert_right(km.GatedMLP(random_block(), MetalBackend("dequant")), normal(33, 64))
 
 
-def test_an_input_at_an_odd_offset(gpu):
-    x = normal(65, dtype=mx.float16)[1:].reshape(1, 64)
-    assert_right(km.GatedMLP(random_block(), MetalBackend("matvec")), x)
+@pytest.mark.parametrize("name", ["matvec", "tile", "gemm"])
+def test_an_input_at_an_odd_offset(gpu, monkeypatch, name):
+    x = normal(LENGTHS[name] * 64 + 1, dtype=mx.float16)[1:].reshape(-1, 64)
+    assert_right(km.GatedMLP(random_block(), MetalBackend(name)), x)
+    if gpu:
+        gpu.skew = 4
+        assert_right(km.GatedMLP(random_block(), MetalBackend(name)), x)
+        forget_kernels()
+        break_source(monkeypatch, "tokens", "reinterpret_cast<ulong>(x) % 16 != 0", "false")
+        with pytest.raises(KernelFault, match="misaligned"):
+            km.GatedMLP(random_block(), MetalBackend(name))(x)
 
 
 @pytest.mark.parametrize("tokens", [1, 3, 40])
@@ -76,48 +92,94 @@ def test_a_single_product(kernels_win, tokens):
     assert worst_error(get_backend("metal").linear(matrix)(x), wanted) < accuracy.FLOAT32_LIMIT
 
 
-@pytest.mark.parametrize("types", ["Q4_0", "IQ4_NL"])
-@pytest.mark.parametrize("tokens", [1, 6])
-def test_routed_experts(backend, types, tokens):
+def routed_error(backend, types, tokens, dtype=mx.float32):
+    """No token chooses the second of the four experts."""
     stacks = [
         random_matrix(types, shape, seed) for seed, shape in enumerate([(4 * 96, 64), (4 * 96, 64), (4 * 64, 96)])
     ]
-    x, chosen = normal(tokens, 64), np.random.default_rng(0).random((tokens, 4)).argsort()[:, :2]
+    x, chosen = normal(tokens, 64, dtype=dtype), np.random.default_rng(0).random((tokens, 3)).argsort()[:, :2]
+    chosen += chosen > 0
     experts = [BlockWeights(*parts) for parts in zip(*(stack.split(4) for stack in stacks), strict=True)]
-    wanted = np.array([[expected(x[token], experts[e]) for e in row] for token, row in enumerate(chosen)])
-    result = get_backend(backend).experts(stacks, 4, "silu")(x, mx.array(chosen))
-    assert worst_error(result, wanted) < accuracy.error_limit(experts[0], mx.float32, backend)
+    wanted = np.stack([expected(x, expert) for expert in experts], axis=1)[np.arange(tokens)[:, None], chosen]
+    runner = get_backend(backend)
+    result = runner.experts(stacks, 4, "silu")(x[None], mx.array(chosen)[None])
+    assert result.dtype == dtype
+    return worst_error(result[0], wanted) / accuracy.error_limit(experts[0], dtype, runner.name)
 
 
+@pytest.mark.parametrize("types", ["Q4_0", "IQ4_NL"])
+@pytest.mark.parametrize("tokens", [1, 6, 60])
+def test_routed_experts(backend, types, tokens):
+    assert routed_error(backend, types, tokens) < 1
+
+
+@pytest.mark.parametrize("tokens", [3, 60])
+@pytest.mark.parametrize(
+    ("types", "dtype"), [("Q8_0", mx.bfloat16), ("Q4_1", mx.bfloat16), ("MXFP4", mx.float16), ("F16", mx.float16)]
+)
+def test_routed_experts_in_mlx_lms_form(gpu, types, dtype, tokens):
+    assert routed_error(MetalBackend("stock16"), types, tokens, dtype) < 1
+
+
+BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 BREAKAGES = {
-    "matvec's reduction": ("matvec", "simd_sum(first_sums[r])", "first_sums[r]", "matvec"),
-    "matvec's stride": ("matvec", "index += 32", "index += 64", "matvec"),
-    "matvec's row guard": ("matvec", " && row < uint(rows)", "", "matvec"),
+    "matvec's reduction": ("matvec", "simd_sum(first_sums[r][t])", "first_sums[r][t]", "matvec"),
+    "matvec's stride": ("matvec", "start += 32", "start += 64", "matvec"),
+    "matvec's row guard": ("matvec", " && first_row + r < rows", "", "matvec"),
+    "matvec's tokens": ("matvec", ": uint(t)", ": 0u", "matvec"),
     "tile's reduction": ("tile", "plane < SIMDGROUPS * MATRICES", "plane < MATRICES", "tile"),
-    "tile's barrier": ("tile", "threadgroup_barrier(mem_flags::mem_threadgroup);", "", "tile"),
-    "tile's column guard": ("tile", "start + lane_row / 2 < steps", "true", "tile"),
-    "the codebook's barrier": ("weights", "threadgroup_barrier(mem_flags::mem_threadgroup);", "", "matvec"),
-    "the words' alignment": ("weights", "Step::bits % 4 == 0 ? 4", "Step::bits % 4 != 2 ? 4", "matvec"),
-    "the dot product": ("weights", " + step.scale[1] * sums[1]", "", "matvec"),
-    "the activation": ("result", "z < 0.0f", "z > 0.0f", "tile"),
-    "dequantize's scale": ("dequantize", " * first_finish[0]", "", "dequant"),
+    "tile's barrier": ("tile", BARRIER, "", "tile"),
+    "tile's sharing of block words": ("tile", "km_load_rows<8, 8>", "km_load_rows<8, 2>", "tile"),
+    "gemm's first barrier": ("gemm", f"{BARRIER}  // The last", "//", "gemm"),
+    "gemm's second barrier": ("gemm", f"{BARRIER}  // These", "//", "gemm"),
+    "gemm's token guard": ("gemm", "token < end && ", "", "gemm"),
+    "gemm's pairing of gate and up": ("gemm", "(r + 2) % 4", "(r + 1) % 4", "gemm"),
+    "the codebook's barrier": ("opening", BARRIER, "", "matvec"),
+    "the column guard": ("weights", "index == held ? scale : 0.0f", "scale", "tile"),
+    "the words' alignment": ("weights", "Step::bits % 4 == 0", "Step::bits % 4 != 3", "matvec"),
+    "the dot product": ("weights", "i % 16 == 15 || ", "i > 15 && ", "matvec"),
+    "the groups' fields": ("weights", "part * Step::fields : 0", "0 : 0", "gemm"),
+    "the activation": ("tokens", "z < 0.0f", "z > 0.0f", "tile"),
+    "x's column guard": ("tokens", "metal::min(index, steps - 1)", "index", "matvec"),
+    "dequantize's scale": ("dequantize", " * scale)", ")", "dequant"),
+}
+ROUTED_BREAKAGES = {
+    "matvec's expert": ("matvec", "size_t(experts[first_token]) * rows", "0", "matvec"),
+    "gemm's expert": ("gemm", "size_t(group) * rows", "0", "gemm"),
+    "gemm's later tiles": ("gemm", "first_token += 32", "first_token += 64", "gemm"),
+    "the search for an expert": ("tokens", "experts[middle] < expert", "experts[middle] <= expert", "gemm"),
 }
 
 
-@pytest.mark.parametrize("breakage", BREAKAGES)
-def test_a_broken_kernel_is_caught_here_and_by_its_first_use_check(simulator, monkeypatch, breakage):
-    file, right, wrong, candidate = BREAKAGES[breakage]
+def break_source(monkeypatch, file, right, wrong):
     source = kernels.source
     assert right in source(file)
     monkeypatch.setattr(
         kernels, "source", lambda name: source(name).replace(right, wrong) if name == file else source(name)
     )
-    weights = random_block(("IQ4_NL", "Q5_0", "F32"), 1312, 32)
-    weights = BlockWeights(
-        replace(weights.gate.rows(0, 21), scale=2), weights.up.rows(0, 21), random_matrix("F32", (1312, 21))
-    )
+
+
+@pytest.mark.parametrize("breakage", BREAKAGES)
+def test_a_broken_kernel_is_caught_here_and_by_its_first_use_check(simulator, monkeypatch, breakage):
+    *change, candidate = BREAKAGES[breakage]
+    break_source(monkeypatch, *change)
+    up_type, columns = ("Q6_K", 1280) if "block words" in breakage or "groups" in breakage else ("Q5_0", 1312)
+    gate, up = replace(random_matrix("IQ4_NL", (21, columns)), scale=2), random_matrix(up_type, (21, columns))
+    weights = BlockWeights(gate, up, random_matrix("F32", (columns, 21)))
     with pytest.raises((AssertionError, KernelFault)):
-        assert_right(km.GatedMLP(weights, MetalBackend(candidate)), normal(LENGTHS[candidate], 1312))
-    job = candidates.Job((PackedMatrix(weights.gate), PackedMatrix(weights.up)), "silu", mx.float32)
+        assert_right(km.GatedMLP(weights, MetalBackend(candidate)), normal(LENGTHS[candidate], columns))
+    job = Job((PackedMatrix(gate), PackedMatrix(up)), "silu", mx.float32, mx.float32)
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        assert not checks.passes(candidates.CANDIDATES[candidate], job, LENGTHS[candidate], mx.float32)
+        assert not checks.passes(candidates.CANDIDATES[candidate], job, LENGTHS[candidate])
+
+
+@pytest.mark.parametrize("breakage", ROUTED_BREAKAGES)
+def test_broken_routing_is_caught_here_and_by_its_first_use_check(simulator, monkeypatch, breakage):
+    *change, candidate = ROUTED_BREAKAGES[breakage]
+    break_source(monkeypatch, *change)
+    tokens = 60 if candidate == "gemm" else 3
+    with pytest.raises((AssertionError, KernelFault)):
+        assert routed_error(MetalBackend(candidate), "Q4_0", tokens) < 1
+    job = Job((PackedMatrix(random_matrix("Q4_0", (64, 64))),), None, mx.float32, mx.float32, expert_count=4)
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        assert not checks.passes(candidates.CANDIDATES[candidate], job, 2 * tokens)

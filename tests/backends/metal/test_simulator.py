@@ -1,6 +1,5 @@
 """The simulator catches what it claims to, and runs MLX's own kernels to MLX's results."""
 
-import re
 import sys
 
 import mlx.core as mx
@@ -10,8 +9,7 @@ import kopitiam_mlx as km
 from kopitiam_mlx.backends.metal import MetalBackend
 
 from ...builders import assert_right, normal, random_block, worst_error
-from ...metal_simulator import KernelFault, Simulator, Target
-from ...metal_simulator.restrictions import MLX_KERNELS
+from ...metal_simulator import Counter, KernelFault, Simulator, Target, mlx_kernels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator runs on Linux")
 
@@ -62,14 +60,15 @@ FAULTS = {
     "early return": (f"{COPY} if (i > 9) return; {BARRIER}", "", "not reached by every thread"),
     "two barriers": (f"{COPY} if (i < 32) {BARRIER}\n else {BARRIER}", "", "not reached by every thread"),
     "divergent simd_sum": ("if (i % 2) y[i] = simd_sum(x[i]);\n else y[i] = simd_sum(1.0f);", "", "diverge"),
+    "shuffle from nowhere": ("y[i] = metal::simd_shuffle(x[i], 32);", "", "inactive lane"),
     "too much threadgroup memory": ("threadgroup float t[8193]; t[i] = 0; y[i] = t[i];", "", "32 KiB"),
     "unwritten output": (f"if (i != 7) {COPY}", "", "unwritten"),
     "racing writes": (f"{COPY} y[0] = x[i];", "", "order of the threads"),
 }
 
 
-def launch(body, header="", threads=64):
-    kernel = Simulator().metal_kernel(
+def launch(body, header="", threads=64, simulator=None):
+    kernel = (simulator or Simulator()).metal_kernel(
         "seeded", ["x", "few"], ["y"], f"const uint i = thread_position_in_grid.x;\n{body}", f"{header}\n"
     )
     inputs = [mx.arange(threads, dtype=mx.float32), mx.ones(4)]
@@ -99,55 +98,23 @@ def test_too_many_threads_are_caught():
         launch(COPY, threads=288)
 
 
-def mlx_quantized_header():
-    """MLX's quantized.h as far as `qmm_t_impl`, with the parts of the steel library that it uses."""
-    quantized = (MLX_KERNELS / "quantized.h").read_text()
-    quantized = quantized[: quantized.rindex("\ntemplate", 0, quantized.index("void qmm_n_impl"))]
-    quantized = re.sub(r".*\[\[function_constant.*", "", quantized)
-    # C++ can't assign a struct across address spaces, so this one statement is written as a loop.
-    element_copy = "for (int j = 0; j < vec_size; j++) dst[i * dst_ld + j] = src[i * src_ld + j];"
-    loader, patches = re.subn(
-        r"\*\(\(threadgroup ReadVector[^;]*;", element_copy, (MLX_KERNELS / "steel/gemm/loader.h").read_text()
-    )
-    assert patches == 1
-    prelude = """
-struct complex64_t { float real, imag; complex64_t(float = 0, float = 0); };
-template <bool C, class T, class U> using ConditionalType = metal::conditional<C, T, U>;
-#include "mlx/backend/metal/kernels/steel/gemm/mma.h"
-"""
-    return prelude + loader.replace("#pragma once", "") + quantized
-
-
-GROUP, LANE = "threadgroup_position_in_grid", "simdgroup_index_in_threadgroup, thread_index_in_simdgroup"
-MLX_CALLS = {
-    "qmv": f"qmv_fast_impl<float, 32, BITS, false>(w, s, b, x, y, K, N, {GROUP}, {LANE});",
-    "qmm": f"""threadgroup float xs[32 * 36]; threadgroup float ws[32 * 36];
-        qmm_t_impl<float, 32, BITS, false>(
-            w, s, b, x, y, xs, ws, K, N, M, K, {GROUP}, thread_index_in_threadgroup, {LANE});""",
-}
-
-
 @pytest.mark.parametrize("bits", [4, 5, 8])
-@pytest.mark.parametrize(
-    ("name", "tokens", "grid", "group"), [("qmv", 2, (64, 10, 1), (32, 2, 1)), ("qmm", 19, (64, 2, 2), (32, 2, 2))]
-)
-def test_mlxs_own_kernels_agree_with_quantized_matmul(name, tokens, grid, group, bits):
-    x, weights = normal(tokens, 512), mx.quantize(normal(40, 512, seed=1), 32, bits)
-    kernel = Simulator(strict=False).metal_kernel(name, list("wsbxKNM"), ["y"], MLX_CALLS[name], mlx_quantized_header())
-    inputs = [*weights, x, *map(mx.array, (512, 40, tokens))]
-    (result,) = kernel(
-        inputs=inputs,
-        template=[("BITS", bits)],
-        grid=grid,
-        threadgroup=group,
-        output_shapes=[(tokens, 40)],
-        output_dtypes=[mx.float32],
-    )
+@pytest.mark.parametrize("tokens", [2, 7, 19], ids=["qmv_fast", "qmv_mma", "qmm_t"])
+def test_mlxs_own_kernels_agree_with_quantized_matmul(tokens, bits):
+    x, weights = normal(tokens, 512), mx.quantize(normal(64, 512, seed=1), 32, bits)
+    result = mlx_kernels.quantized_matmul(Simulator(strict=False), x, *weights, bits)
     assert worst_error(result, mx.quantized_matmul(x, *weights, group_size=32, bits=bits)) < 1e-5
 
 
+def test_each_read_and_write_of_a_device_buffer_is_counted():
+    body = """threadgroup float t[64]; t[i] = x[i] + x[i] + few[0];
+        const float4 wide = *(const device float4*)(x + 4); if (i % 2) y[i] = wide.x + t[i];"""
+    launch(body, simulator=(counter := Counter()))
+    assert counter.launches[0].traffic == {"x": (3 * 64, 24 * 64, 0, 0), "y": (0, 0, 32, 4 * 32)}
+
+
 @pytest.mark.arm
-@pytest.mark.parametrize(("candidate", "tokens"), [("matvec", 1), ("tile", 9), ("dequant16", 33)])
+@pytest.mark.parametrize(("candidate", "tokens"), [("matvec", 1), ("tile", 9), ("gemm", 33), ("dequant16", 33)])
 def test_the_simulator_runs_on_arm_linux(simulator, candidate, tokens):
     simulator.target = Target("aarch64", ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"))
     block = km.GatedMLP(random_block(("IQ4_NL", "F16", "Q5_1")), MetalBackend(candidate))

@@ -1,0 +1,39 @@
+import sys
+
+import pytest
+
+from bench import metal_counts
+from kopitiam_mlx.backends.metal import candidates
+from kopitiam_mlx.backends.packed import PackedMatrix
+from kopitiam_mlx.backends.stock import Job
+from kopitiam_mlx.formats.synthetic import random_matrix
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator runs on Linux")
+
+
+def test_the_targets_are_met_and_the_manual_has_these_counts():
+    counts = metal_counts.measure()
+    assert not list(metal_counts.misses(counts))
+    assert metal_counts.page_with(counts) == metal_counts.PAGE.read_text()
+    counts["Q4_K"][8] = counts["MLX"][8]._replace(bytes=counts["MLX"][8].bytes + 1)
+    counts["IQ4_XS"][1] = counts["MLX"][1]
+    assert len(list(metal_counts.misses(counts))) == 2
+
+
+def test_the_kernels_counted_are_our_first_choices():
+    job = Job((PackedMatrix(random_matrix("Q6_K", (8, 256))),), None, None, None)
+    assert {n: candidates.untimed_order(job, n)[0].name for n in metal_counts.KERNELS} == metal_counts.KERNELS
+
+
+def test_one_threadgroup_stands_for_all():
+    shape, kernels = (512, 512), {2: "matvec", 8: "tile", 64: "gemm"}
+    assert metal_counts.ours("Q4_K", *shape, kernels) == metal_counts.ours("Q4_K", *shape, kernels, sampling=False)
+    for tokens in kernels:
+        assert metal_counts.mlxs(tokens, *shape) == metal_counts.mlxs(tokens, *shape, sampling=False)
+
+
+def test_mlxs_count_at_eight_tokens_is_what_its_source_says():
+    """For each 128 columns of 32 rows, a lane reads x in 4 loads of 16 bytes, and 4 x (16 bytes, a scale, a bias)."""
+    lanes = 3 * 512 * 512 // 128
+    counts = metal_counts.mlxs(8, 512, 512)
+    assert (counts.loads, counts.bytes + counts.hidden_bytes) == (16 * lanes, 144 * lanes + 3 * 8 * 512 * 2)

@@ -1,0 +1,92 @@
+"""Macs for the tests to be: their answers about themselves, the simulator for a GPU, and a GPU's arithmetic."""
+
+import functools
+
+import mlx.core as mx
+
+from kopitiam_mlx import accuracy, host
+from kopitiam_mlx.backends.metal import checks, choice, kernels
+from kopitiam_mlx.bench import limits
+
+from .metal_simulator import Simulator
+
+
+class Mac(host.Host):
+    """Only the raw answers are replaced, so all that is derived from them runs as it would on a Mac."""
+
+    def __init__(self, chip, gibibytes, cores, tf32=False, virtual=False):
+        self.chip, self.total, self.cores, self.tf32, self.virtual = chip, gibibytes << 30, cores, tf32, virtual
+
+    def system(self):
+        return "macOS 26.1 arm64"
+
+    def sysctl(self, name):
+        answers = {"machdep.cpu.brand_string": self.chip, "kern.hv_vmm_present": int(self.virtual)}
+        answers["hw.nperflevels"] = len(self.cores)
+        for level, (kind, count) in enumerate(self.cores.items()):
+            answers |= {f"hw.perflevel{level}.name": kind, f"hw.perflevel{level}.physicalcpu": count}
+        return str(answers.get(name, ""))
+
+    def sysfs(self, pattern):
+        return []
+
+    def cpu_count(self):
+        return sum(self.cores.values())
+
+    def allowed_cpus(self):
+        raise AttributeError("macOS has no sched_getaffinity")
+
+    def memory(self):
+        return self.total, self.total // 4
+
+    def gpu(self):
+        return host.Gpu("Apple Paravirtual device" if self.virtual else self.chip, self.total * 2 // 3)
+
+    def gpu_is_default(self):
+        return True
+
+
+M1 = functools.partial(Mac, "Apple M1", 8, {"Performance": 4, "Efficiency": 4})
+M5 = functools.partial(Mac, "Apple M5", 16, {"Super": 4, "Efficiency": 6}, tf32=True)
+RUNNER = functools.partial(Mac, "Apple M1 (Virtual)", 7, {"Standard": 3}, virtual=True)  # GitHub's
+
+
+def forget_kernels():
+    kernels._kernel.cache_clear()
+    kernels._short_launcher.cache_clear()
+
+
+def forget_metal(monkeypatch, budget=600):
+    """As in a new process: nothing has been checked or chosen."""
+    monkeypatch.setattr(checks, "results", {})
+    monkeypatch.setattr(choice, "chooser", choice.Chooser(budget))
+    forget_kernels()
+
+
+def become(monkeypatch, mac):
+    """Returns the simulator."""
+    simulator = Simulator()
+    monkeypatch.setattr(host, "current", mac)
+    monkeypatch.setattr(mx.fast, "metal_kernel", simulator.metal_kernel)
+    monkeypatch.setattr(kernels, "compiled_for_ever", lambda launch: launch)  # The simulator needs real arrays.
+    monkeypatch.setattr(accuracy, "uses_tf32", functools.cache(accuracy.uses_tf32.__wrapped__))
+    monkeypatch.setattr(limits, "probe", functools.cache(limits.probe.__wrapped__))
+    monkeypatch.setattr(limits, "SQUARE", 64)  # This "GPU" is MLX's slow matmul on the CPU.
+    monkeypatch.setattr(mx.array, "__matmul__", _as_on_a_gpu(mx.matmul, mac.tf32))
+    for name in ("quantized_matmul", "gather_qmm", "gather_mm"):
+        monkeypatch.setattr(mx, name, _as_on_a_gpu(getattr(mx, name), mac.tf32))
+    forget_metal(monkeypatch)
+    return simulator
+
+
+def _as_on_a_gpu(product, tf32):
+    """Sums are in float32 whatever the dtype. With TF32, a float32 x of several rows keeps 10 bits of each fraction."""
+
+    @functools.wraps(product)
+    def multiply(x, weights, *rest, **options):
+        dtype = x.dtype if weights.dtype == mx.uint32 else mx.result_type(x, weights)
+        if tf32 and dtype == mx.float32 and x.size > x.shape[-1]:
+            x = (x.astype(dtype).view(mx.uint32) & 0xFFFFE000).view(dtype)
+        return product(x.astype(mx.float32), weights, *rest, **options).astype(dtype)
+
+    return multiply

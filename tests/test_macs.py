@@ -1,0 +1,176 @@
+"""Each command from end to end, as a Mac with the simulator for its GPU."""
+
+import json
+import sys
+
+import mlx.core as mx
+import pytest
+
+from kopitiam_mlx import accuracy, capacity, host, threads
+from kopitiam_mlx.backends.metal import candidates, checks, choice, timing
+from kopitiam_mlx.bench import contenders, fitting, ggml, machine
+from kopitiam_mlx.bench.presets import DEFAULT_PRESET, PRESETS
+from kopitiam_mlx.bench.report import read_report
+
+from . import macs
+from .builders import random_block, write_block
+from .llm.tiny_models import write_tiny
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator runs on Linux")
+SMALL = ("--shape=64x96", "--budget=0.01", "--no-rotate")
+
+
+@pytest.fixture(params=[macs.M1, macs.M5], ids=["M1", "M5"])
+def mac(request, monkeypatch):
+    """Timing is real, but the M1 finds our kernels fastest, and the M5 MLX's."""
+    macs.become(monkeypatch, mac := request.param())
+    seconds = timing.Trial.seconds
+    monkeypatch.setattr(timing, "MOST_CALLS", 1)
+    monkeypatch.setattr(timing.Trial, "seconds", lambda trial, c: seconds(trial, c) + 1e3 * (c.is_kernel == mac.tf32))
+    yield mac
+    assert not any(checks.results.values())
+    assert any(candidates.CANDIDATES[name].is_kernel != mac.tf32 for name in choice.chooser.choices.values())
+
+
+def test_the_harness(mac, no_waiting, cli, tmp_path):
+    status, out, _ = cli("bench", *SMALL, "--report", tmp_path / "out")
+    report = read_report(str(tmp_path / "out"))
+    (workload,) = report.workloads
+    timed = [{result.contender for result in row.results if result.samples} for row in workload.rows]
+    assert (status, workload.dtype, "Our metal backend ran at" in out) == (0, "float16", True)
+    assert report.machine | {"instructions": ""} == {
+        "cpu": mac.chip,
+        "gpu": mac.chip,
+        "cores": "10" if mac.tf32 else "8",
+        "memory": "17.2 GB" if mac.tf32 else "8.6 GB",
+        "system": "macOS 26.1 arm64",
+        "instructions": "",
+    }
+    assert (report.settings["threads"], report.notes) == ("4", [accuracy.TF32_NOTE] * mac.tf32)
+    always = {"metal", "metal:stock", "metal:stock16", "cpu", "mlx", "stock", "dense", "numpy"}
+    own = [{"metal:matvec"}, {"metal:tile"}, {"metal:gemm", "metal:dequant", "metal:dequant16"}]
+    assert [{name for name in names if "llama" not in name} - always for names in timed] == own
+    assert all(always <= names for names in timed)
+    assert {"gpu_bandwidth", "gpu_float16", "cpu_float32"} <= workload.rows[0].limits.keys()
+
+
+def test_the_harness_on_a_whole_model(mac, no_waiting, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("kopitiam_mlx.bench.model_run.GENERATED", 2)
+    words = ("--whole-model", "--seq=5", "--budget=0.01", "--contenders=auto")
+    status, out, _ = cli("bench", write_tiny(tmp_path, "qwen2", "Q8_0"), *words)
+    assert (status, "our metal backend" in out, "tg@5" in out) == (0, True, True)
+
+
+def test_doctor(mac, cli, tmp_path):
+    status, out, _ = cli("doctor", write_block(tmp_path / "m.gguf"))
+    assert (status, accuracy.TF32_NOTE in out, f"gpu: {mac.chip}" in out) == (0, mac.tf32, True)
+    assert "matvec x1 Q8_0+Q8_0 silu float16>float32: ok" in out
+    assert f"band 8: {'stock' if mac.tf32 else 'tile'}" in out
+    assert str(tmp_path) not in out
+
+
+def test_verify(mac, cli, tmp_path):
+    status, out, _ = cli("verify", write_block(tmp_path / "m.gguf", random_block("F32")), "--json")
+    found = json.loads(out)
+    assert (status, found["backend"], found["notes"]) == (0, "metal", [accuracy.TF32_NOTE] * mac.tf32)
+    assert (found["blocks"][0]["error"] > accuracy.FLOAT32_LIMIT) == mac.tf32
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen3moe"])
+def test_generate(mac, cli, tmp_path, variant):
+    words = ("generate", write_tiny(tmp_path, variant), "-p", "x" * 40, "--raw", "-m", "4", "--dtype=float32")
+    status, out, _ = cli(*words)
+    assert (status, out) == cli(*words, "--backend=cpu")[:2]
+    assert (status, len(out) > 4) == (0, True)
+
+
+class Linux(host.Host):
+    """Two fast cores with two threads each, and two efficiency cores."""
+
+    def __init__(self, allowed):
+        self.allowed = allowed
+
+    def allowed_cpus(self):
+        return self.allowed
+
+    def sysfs(self, pattern):
+        siblings = {
+            f"system/cpu/cpu{cpu}/topology/thread_siblings_list": ["0-1", "2-3", str(cpu)][cpu // 2] for cpu in range(6)
+        }
+        return [(siblings | {"cpu_atom/cpus": "4-5"})[pattern]]
+
+
+@pytest.mark.parametrize(
+    ("machine_", "ours", "llama_cpps"),
+    [
+        (macs.M1(), 4, 4),
+        (macs.RUNNER(), 3, 3),
+        (macs.Mac("Apple M5 Max", 64, {"Super": 6, "Performance": 12}), 18, 6),
+        (Linux(set(range(6))), 6, 2),
+        (Linux({0, 1, 4}), 3, 1),
+        (Linux({4, 5}), 2, 2),
+    ],
+)
+def test_threads_leave_out_efficiency_cores_and_llama_cpp_gets_its_own_number(monkeypatch, machine_, ours, llama_cpps):
+    monkeypatch.setattr(host, "current", machine_)
+    assert (threads.thread_count(), ggml.threads()) == (ours, llama_cpps)
+    threads.set_threads(7)
+    assert (threads.thread_count(), ggml.threads()) == (7, 7)
+
+
+def test_a_virtual_gpu_is_declared(monkeypatch):
+    macs.become(monkeypatch, macs.RUNNER())
+    assert machine.notes() == [machine.VIRTUAL_GPU_NOTE]
+
+
+class AnyGgmlDevice:
+    plain, buffer_type = 0, lambda *_: 1
+
+
+def every_contender(monkeypatch, mac, preset):
+    macs.become(monkeypatch, mac)
+    monkeypatch.setattr(ggml, "device", lambda *_: AnyGgmlDevice())
+    hidden, ffn = PRESETS[preset].hidden, PRESETS[preset].ffn
+    weights = random_block(("Q4_K", "Q4_K", "Q6_K") if hidden % 256 == 0 else "Q8_0", hidden, ffn)
+    names = contenders.select(None, list(contenders.CONTENDERS))
+    assert names == list(contenders.CONTENDERS)
+    return weights, {name: contenders.CONTENDERS[name](weights, mx.float16) for name in names}
+
+
+@pytest.mark.parametrize(
+    ("machine_", "preset", "longest"),
+    [(macs.M1, DEFAULT_PRESET, 64), (macs.M5, DEFAULT_PRESET, 64), (macs.RUNNER, "qwen2.5-0.5b", 256)],
+)
+def test_the_default_run_and_the_workflows_fit_in_3_gb_with_every_contender(monkeypatch, machine_, preset, longest):
+    weights, found = every_contender(monkeypatch, machine_(), preset)
+    monkeypatch.setattr(capacity, "usable_memory", lambda: 3e9)
+    assert fitting.fit_block(weights, found, True, longest).notes("it") == []
+
+
+def test_a_run_shrinks_its_rotation_then_drops_contenders_and_only_then_is_refused(monkeypatch):
+    weights, found = every_contender(monkeypatch, macs.M1(), DEFAULT_PRESET)
+    whole = fitting.memory_needed(weights, list(found.values()), machine.rotation_bytes(), 64)
+
+    def fit(usable):
+        monkeypatch.setattr(capacity, "usable_memory", lambda: usable)
+        result = fitting.fit_block(weights, found, True, 64)
+        kept = [contender for name, contender in found.items() if name not in result.dropped]
+        assert fitting.memory_needed(weights, kept, result.rotation, 64) <= usable
+        return result
+
+    assert fit(whole - 1) == (64 << 20, 128 << 20, [])
+    assert "numpy" in fit(1.8e9).dropped
+    assert {"metal", "llama.cpp"}.isdisjoint(fit(1.8e9).dropped)
+    assert fit(1.06e9).rotation == 0
+    with pytest.raises(capacity.UnsupportedError, match="of memory"):
+        fit(0.5e9)
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_report_says_what_was_left_out(no_waiting, cli, tmp_path, monkeypatch, whole_model):
+    path = write_tiny(tmp_path, "llama", "Q8_0")
+    monkeypatch.setattr(fitting, "PROGRAM_BYTES", 0)
+    monkeypatch.setattr(capacity, "usable_memory", lambda: 150_000 if whole_model else 1 << 20)
+    words = ("--seq=2", "--budget=0.01", "--contenders=cpu,mlx", *["--whole-model"] * whole_model)
+    status, out, _ = cli("bench", path, *words)
+    assert (status, "leaves out mlx" in " ".join(out.split()), "left out" in out) == (0, True, True)
