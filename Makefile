@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: bench test lint test-peer test-arm bench-suite reports
+.PHONY: bench test lint test-peer test-arm bench-suite reports bench-simulated metal-counts
 
 bench: $(VENV)/with-plots
 	$(BIN)/python -m kopitiam_mlx.bench $(ARGS)
@@ -32,6 +32,13 @@ bench-suite: $(VENV)/with-dev $(VENV)/with-llama-cpp
 
 reports: $(VENV)/with-dev $(VENV)/with-llama-cpp
 	$(BIN)/python -m bench.regenerate $(ARGS)
+
+# These two are for Linux, and use the simulator.
+bench-simulated: $(VENV)/with-dev
+	$(BIN)/python -m bench.simulated_mac bench --shape 256x512 --budget 0.1 --no-rotate $(ARGS)
+
+metal-counts: $(VENV)/with-dev
+	$(BIN)/python -m bench.metal_counts
 
 $(BIN)/pip:
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: install one, or run make PYTHON=/path/to/python" >&2; exit 1; }

@@ -11,7 +11,8 @@ from kopitiam_mlx.bench.report import read_report
 from kopitiam_mlx.formats.types import FORMATS
 from tests.peer.real_models import smollm2
 
-from . import compare_trial, costs
+from . import compare_trial, costs, graph_time
+from .markdown import table
 
 REPORTS = Path(__file__).parents[1] / "reports"
 PAIR = "--contenders cpu,llama.cpp"
@@ -27,10 +28,6 @@ RUNS = {
     "qwen2.5-1.5b-model": "--whole-model --preset qwen2.5-1.5b --seq 512",
 }
 BANDS = {"1": range(1, 2), "2 to 16": range(2, 17), "32 to 2,048": range(32, 2049)}
-
-
-def table(columns, rows):
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (columns, ["---"] * len(columns), *rows)) + "\n"
 
 
 def ours(name):
@@ -75,7 +72,7 @@ Of the {len(everything)} cases in matrix, [types](types/report.md) and [narrow](
 
 
 def main(names):
-    for name in names or [*RUNS, "costs", "compare"]:
+    for name in names or [*RUNS, "costs", "compare", "graph-time"]:
         if name in RUNS:
             words = [str(smollm2("Q4_K_M")) if word == "SMOLLM2" else word for word in RUNS[name].split()]
             subprocess.run(
@@ -89,8 +86,12 @@ def main(names):
             with tempfile.TemporaryDirectory() as folder:
                 rows = table(["Trial", "Result"], compare_trial.measure(Path(folder)))
             (REPORTS / "compare.md").write_text(f"# How reliable `compare` is\n\n{rows}")
+        elif name == "graph-time":
+            (REPORTS / "graph-time.md").write_text(
+                graph_time.PREAMBLE + table(graph_time.COLUMNS, graph_time.measure())
+            )
         else:
-            sys.exit(f"{name} is not one of {', '.join(RUNS)}, costs, compare")
+            sys.exit(f"{name} is not one of {', '.join(RUNS)}, costs, compare, graph-time")
     if all((REPORTS / name).exists() for name in ("matrix", "types", "narrow")):
         (REPORTS / "summary.md").write_text(summary())
 

@@ -1,0 +1,16 @@
+"""Runs any command as an 8 GB M1 with the simulator for its GPU. The times that it prints mean nothing."""
+
+import os
+import sys
+import tempfile
+
+import pytest
+
+from kopitiam_mlx.cli import main
+from tests import macs
+
+if __name__ == "__main__":
+    print("This Mac is simulated: its results are checked, but its times are not any GPU's.", file=sys.stderr)
+    macs.become(pytest.MonkeyPatch(), macs.Mac("Simulated Apple M1", 8, macs.M1().cores, virtual=True))
+    with tempfile.TemporaryDirectory() as os.environ["KOPITIAM_CACHE"]:
+        sys.exit(main())
