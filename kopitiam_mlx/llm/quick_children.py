@@ -28,4 +28,4 @@ def speed_up(layer: Any) -> None:
     """For one of mlx-lm's layers, and its parts that are mlx-lm's too."""
     for module in layer.modules():
         if type(module).__module__.startswith("mlx_lm."):
-            module.__class__ = _with_children(type(module), tuple(module))
+            module.__class__ = _with_children(module.__class__, tuple(module))
