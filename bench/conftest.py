@@ -2,9 +2,9 @@ import mlx.core as mx
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.bench import block_run
-from kopitiam_mlx.bench.presets import DEFAULT_PRESET, PRESETS
-from kopitiam_mlx.bench.synthetic import block_tensors, write_gguf
+from kopitiam_mlx.bench.measure import block_run
+from kopitiam_mlx.bench.workloads.presets import DEFAULT_PRESET, PRESETS
+from kopitiam_mlx.bench.workloads.synthetic import block_tensors, write_gguf
 
 
 @pytest.fixture

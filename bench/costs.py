@@ -12,10 +12,10 @@ from pathlib import Path
 import mlx.core as mx
 
 import kopitiam_mlx as km
-from kopitiam_mlx.bench import block_run
-from kopitiam_mlx.bench.presets import PRESETS
-from kopitiam_mlx.bench.sampling import Sampler
-from kopitiam_mlx.bench.synthetic import RandomTensor, block_tensors, model_contents, vocabulary, write_gguf
+from kopitiam_mlx.bench.measure import block_run
+from kopitiam_mlx.bench.measure.sampling import Sampler
+from kopitiam_mlx.bench.workloads.presets import PRESETS
+from kopitiam_mlx.bench.workloads.synthetic import RandomTensor, block_tensors, model_contents, vocabulary, write_gguf
 from kopitiam_mlx.formats.types import FORMATS
 from tests.builders import REAL_LAYER, normal
 

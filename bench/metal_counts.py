@@ -9,7 +9,7 @@ import mlx.core as mx
 import pytest
 
 from kopitiam_mlx.backends.metal import MetalBackend
-from kopitiam_mlx.bench.presets import PRESETS
+from kopitiam_mlx.bench.workloads.presets import PRESETS
 from kopitiam_mlx.mlp import GatedMLP
 from tests import macs
 from tests.builders import random_block

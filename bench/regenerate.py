@@ -6,8 +6,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from kopitiam_mlx.bench import figures
-from kopitiam_mlx.bench.report import read_report
+from kopitiam_mlx.bench.report import figures
+from kopitiam_mlx.bench.report.records import read_report
 from kopitiam_mlx.formats.types import FORMATS
 from tests.peer.real_models import smollm2
 

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from kopitiam_mlx.bench.block_run import copy_count, evaluated
+from kopitiam_mlx.bench.measure.block_run import copy_count, evaluated
 from tests.builders import expected, normal, worst_error
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.bench.synthetic import block_tensors, vocabulary, write_gguf
+from kopitiam_mlx.bench.workloads.synthetic import block_tensors, vocabulary, write_gguf
 from kopitiam_mlx.files import header
 from tests.files.raw_gguf import array, gguf_bytes, key, string, tensor_entry
 

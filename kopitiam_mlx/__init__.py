@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from . import reference
     from .files.blocks import load_weights
     from .formats.matrix import QuantizedMatrix
-    from .llm import load, load_tokenizer
     from .mlp import GatedMLP, swiglu_mlp
-    from .threads import set_threads
+    from .models import load, load_tokenizer
+    from .support.threads import set_threads
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,10 +34,10 @@ __all__ = [
 _HOMES = {
     "GatedMLP": ".mlp",
     "QuantizedMatrix": ".formats.matrix",
-    "load": ".llm",
-    "load_tokenizer": ".llm",
+    "load": ".models",
+    "load_tokenizer": ".models",
     "load_weights": ".files.blocks",
-    "set_threads": ".threads",
+    "set_threads": ".support.threads",
     "swiglu_mlp": ".mlp",
 }
 

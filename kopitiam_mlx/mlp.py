@@ -4,13 +4,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from .activations import checked_activation
 from .backends import get_backend
 from .backends.base import Backend, Planned, always, as_mlx, checked_plan
-from .capacity import require_memory
 from .files.blocks import load_weights
 from .files.model import ModelPath
+from .formats.activations import checked_activation
 from .formats.matrix import BlockWeights, QuantizedMatrix, check_block_shapes
+from .support.capacity import require_memory
 
 
 class GatedMLP(Planned):

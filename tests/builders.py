@@ -8,10 +8,10 @@ import mlx.core as mx
 import numpy as np
 
 import kopitiam_mlx as km
-from kopitiam_mlx import accuracy
-from kopitiam_mlx.bench.synthetic import write_gguf
+from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 from kopitiam_mlx.formats.matrix import BlockWeights
 from kopitiam_mlx.formats.synthetic import random_matrix
+from kopitiam_mlx.reference import accuracy
 
 ROOT = Path(__file__).parents[1]
 REAL_LAYER = ROOT / "tests/data/smollm2-layer11-Q4_K_M.gguf"

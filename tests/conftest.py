@@ -4,10 +4,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import kopitiam_mlx as km
-from kopitiam_mlx import host
 from kopitiam_mlx.backends.metal import checks, timing
-from kopitiam_mlx.bench import block_run, limits, machine, sampling
+from kopitiam_mlx.bench.hardware import limits, machine
+from kopitiam_mlx.bench.measure import block_run, sampling
 from kopitiam_mlx.cli import main
+from kopitiam_mlx.support import host
 
 from . import macs
 

@@ -8,11 +8,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-from kopitiam_mlx.backends import stock
 from kopitiam_mlx.backends.metal import checks, choice, kernels
+from kopitiam_mlx.backends.mlx import operations as stock
 from kopitiam_mlx.files.model import open_model
-from kopitiam_mlx.llm.description import describe
-from kopitiam_mlx.llm.model import build_model, mlx_lm_model
+from kopitiam_mlx.models.description import describe
+from kopitiam_mlx.models.model import build_model, mlx_lm_model
 
 from . import metal_simulator
 from .macs import forget_kernels

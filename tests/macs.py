@@ -4,9 +4,10 @@ import functools
 
 import mlx.core as mx
 
-from kopitiam_mlx import accuracy, host
 from kopitiam_mlx.backends.metal import checks, choice, kernels
-from kopitiam_mlx.bench import limits
+from kopitiam_mlx.bench.hardware import limits
+from kopitiam_mlx.reference import accuracy
+from kopitiam_mlx.support import host
 
 from .metal_simulator import Simulator
 

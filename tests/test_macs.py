@@ -6,15 +6,19 @@ import sys
 import mlx.core as mx
 import pytest
 
-from kopitiam_mlx import accuracy, capacity, host, threads
 from kopitiam_mlx.backends.metal import candidates, checks, choice, timing
-from kopitiam_mlx.bench import contenders, fitting, ggml, machine
-from kopitiam_mlx.bench.presets import DEFAULT_PRESET, PRESETS
-from kopitiam_mlx.bench.report import read_report
+from kopitiam_mlx.bench.contenders import block as contenders
+from kopitiam_mlx.bench.contenders import ggml
+from kopitiam_mlx.bench.hardware import machine
+from kopitiam_mlx.bench.measure import fitting
+from kopitiam_mlx.bench.report.records import read_report
+from kopitiam_mlx.bench.workloads.presets import DEFAULT_PRESET, PRESETS
+from kopitiam_mlx.reference import accuracy
+from kopitiam_mlx.support import capacity, host, threads
 
 from . import macs
 from .builders import random_block, write_block
-from .llm.tiny_models import write_tiny
+from .models.tiny_models import write_tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator runs on Linux")
 SMALL = ("--shape=64x96", "--budget=0.01", "--no-rotate")
@@ -55,7 +59,7 @@ def test_the_harness(mac, no_waiting, cli, tmp_path):
 
 
 def test_the_harness_on_a_whole_model(mac, no_waiting, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("kopitiam_mlx.bench.model_run.GENERATED", 2)
+    monkeypatch.setattr("kopitiam_mlx.bench.measure.model_run.GENERATED", 2)
     words = ("--whole-model", "--seq=5", "--budget=0.01", "--contenders=auto")
     status, out, _ = cli("bench", write_tiny(tmp_path, "qwen2", "Q8_0"), *words)
     assert (status, "our metal backend" in out, "tg@5" in out) == (0, True, True)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx import accuracy, capacity, host
 from kopitiam_mlx.formats.matrix import BlockWeights
+from kopitiam_mlx.reference import accuracy
+from kopitiam_mlx.support import capacity, host
 
 from . import macs
 from .builders import DTYPES, REAL_IO, REAL_LAYER, assert_right, expected, normal, random_block, worst_error

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .. import host
 from ..errors import InputError, UnsupportedError
+from ..support import host
 from .base import Backend
 
 
@@ -22,7 +22,7 @@ def get_backend(name: str | Backend[Any]) -> Backend[Any]:
 
         return CpuBackend()
     if name == "mlx":
-        from .stock import StockBackend
+        from .mlx.operations import StockBackend
 
         return StockBackend()
     if name == "metal":

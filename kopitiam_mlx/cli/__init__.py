@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import KopitiamError
-from ..text import printable
+from ..support.text import printable
 from . import bench, chat, compare, doctor, generate, inspect, serve, show, verify
 from .options import BROKEN_PIPE, ERROR, INTERRUPTED
 

@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from ..bench.presets import DEFAULT_PRESET, DEFAULT_QUANT, PRESETS
+from ..bench.workloads.presets import DEFAULT_PRESET, DEFAULT_QUANT, PRESETS
 from ..errors import InputError
 from . import options
 
@@ -97,7 +97,7 @@ def _check_combination(arguments: argparse.Namespace) -> None:
 
 def _public_command(arguments: argparse.Namespace) -> str:
     """The command without its destinations, and without the folders above the model."""
-    from ..bench.harness import public_name
+    from ..bench.measure.harness import public_name
 
     kept, words = ["kopitiam-mlx"], iter(arguments.words)
     for word in words:
@@ -109,12 +109,14 @@ def _public_command(arguments: argparse.Namespace) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..bench import figures, harness, saving, terminal
-    from ..bench.report import to_json
-    from ..output import standard_console
-    from ..progress import progress_bar
-    from ..storage import check_destination, save_text
-    from ..threads import set_threads
+    from ..bench.measure import harness
+    from ..bench.render import saving, terminal
+    from ..bench.report import figures
+    from ..bench.report.records import to_json
+    from ..support.output import standard_console
+    from ..support.progress import progress_bar
+    from ..support.storage import check_destination, save_text
+    from ..support.threads import set_threads
 
     _check_combination(arguments)
     if arguments.json not in (None, "-"):

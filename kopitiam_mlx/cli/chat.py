@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from ..errors import InputError
-from ..text import printable
+from ..support.text import printable
 from . import options, replying
 
 

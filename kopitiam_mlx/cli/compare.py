@@ -3,7 +3,7 @@
 import argparse
 
 from ..errors import ReportError
-from ..text import counted
+from ..support.text import counted
 from . import options
 
 
@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..bench.comparison import compare
-    from ..bench.report import read_report
-    from ..output import plain, standard_console, table
+    from ..bench.report.comparison import compare
+    from ..bench.report.records import read_report
+    from ..support.output import plain, standard_console, table
 
     comparison = compare(read_report(arguments.old), read_report(arguments.new), arguments.threshold / 100)
     if not comparison.changes:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..text import printable
+from ..support.text import printable
 from . import options
 
 
@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..bench import machine
-    from ..diagnosis import diagnose
-    from ..progress import progress_bar
+    from ..bench.hardware import machine
+    from ..checks.diagnosis import diagnose
+    from ..support.progress import progress_bar
 
     with progress_bar() as progress:
         findings = diagnose(arguments.model, arguments.activation, arguments.dtype or "float16", progress)

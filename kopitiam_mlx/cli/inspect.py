@@ -2,7 +2,7 @@
 
 import argparse
 
-from ..text import byte_size
+from ..support.text import byte_size
 from . import options
 
 MOST_PROBLEMS_SHOWN = 10
@@ -15,10 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..checks.inspection import inspect_model
     from ..files.blocks import ranges
     from ..files.model import open_model
-    from ..inspection import inspect_model
-    from ..output import plain, standard_console, table
+    from ..support.output import plain, standard_console, table
 
     options.check_json(arguments.json)
     found = inspect_model(open_model(arguments.model), arguments.activation)

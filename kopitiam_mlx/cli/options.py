@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..activations import ACTIVATIONS
-from ..storage import check_destination, save_text
-from ..threads import MAX_THREADS
+from ..formats.activations import ACTIVATIONS
+from ..support.storage import check_destination, save_text
+from ..support.threads import MAX_THREADS
 
 MISS, ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
 MODEL_HELP = "a GGUF file, any shard of one, hf:owner/repo/file.gguf or hf:owner/repo:Q4_K_M"

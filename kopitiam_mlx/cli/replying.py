@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from ..errors import InputError
-from ..text import printable
-from ..threads import set_threads
+from ..support.text import printable
+from ..support.threads import set_threads
 from . import options
 
 
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(arguments: argparse.Namespace) -> tuple[Any, Any]:
-    from ..llm import load
+    from ..models import load
 
     set_threads(arguments.threads)
     return load(arguments.model, dtype=arguments.dtype, backend=arguments.backend, context=arguments.context)
@@ -50,7 +50,7 @@ def load_replier(arguments: argparse.Namespace) -> Any:
     model, tokenizer = load_model(arguments)
     import mlx.core as mx
 
-    from ..llm.replies import Replier
+    from ..engine.replies import Replier
 
     if arguments.seed is not None:
         mx.random.seed(arguments.seed)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..errors import require_extra
-from ..text import printable
+from ..support.text import printable
 from . import options, replying
 
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     require_extra("mlx_lm", "llm", "serving a model")
-    from ..llm.server import listen, serving
+    from ..server.openai import listen, serving
 
     name = Path(arguments.model).name.removesuffix(".gguf")
     with (

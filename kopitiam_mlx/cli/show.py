@@ -11,9 +11,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..bench import saving, terminal
-    from ..bench.report import read_report
-    from ..output import standard_console
+    from ..bench.render import saving, terminal
+    from ..bench.report.records import read_report
+    from ..support.output import standard_console
 
     report = read_report(arguments.saved)
     if arguments.report:

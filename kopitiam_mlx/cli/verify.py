@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 
-from ..text import counted
+from ..support.text import counted
 from . import options
 
 
@@ -18,15 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from .. import accuracy
     from ..backends import get_backend
     from ..backends.base import FLOAT_DTYPES
+    from ..checks.verification import verify_blocks
     from ..files.blocks import Blocks
     from ..files.model import open_model
-    from ..output import plain, standard_console, table
-    from ..progress import progress_bar
-    from ..threads import set_threads
-    from ..verification import verify_blocks
+    from ..reference import accuracy
+    from ..support.output import plain, standard_console, table
+    from ..support.progress import progress_bar
+    from ..support.threads import set_threads
 
     options.check_json(arguments.json)
     set_threads(arguments.threads)

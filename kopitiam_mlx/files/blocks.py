@@ -4,8 +4,8 @@ import operator
 import re
 from collections import defaultdict
 
-from ..activations import checked_activation
 from ..errors import InputError
+from ..formats.activations import checked_activation
 from ..formats.matrix import BlockWeights, QuantizedMatrix
 from .architectures import ARCHITECTURE_ACTIVATIONS, NAMED_ACTIVATIONS, REFUSED
 from .header import MAX_TENSORS, LazyArray

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..jit.compiler import compiled
 from ..jit.vectors import Address, Code, Value
-from ..threads import thread_count
+from ..support.threads import thread_count
 from .form import Parts
 from .matrix import QuantizedMatrix
 from .types import Format

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kopitiam_mlx.bench.report import Entrant, Report, Result, Row, Workload
+from kopitiam_mlx.bench.report.records import Entrant, Report, Result, Row, Workload
 
 
 def samples(seconds, noise=0.01, seed=0, count=15):

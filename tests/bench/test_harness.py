@@ -5,15 +5,16 @@ import socket
 
 import pytest
 
-from kopitiam_mlx import capacity
-from kopitiam_mlx.bench import block_run, contenders
-from kopitiam_mlx.bench.report import read_report
-from kopitiam_mlx.bench.saving import REPORT_FILES
-from kopitiam_mlx.bench.synthetic import block_tensors
+from kopitiam_mlx.bench.contenders import block as contenders
+from kopitiam_mlx.bench.measure import block_run
+from kopitiam_mlx.bench.render.saving import REPORT_FILES
+from kopitiam_mlx.bench.report.records import read_report
+from kopitiam_mlx.bench.workloads.synthetic import block_tensors
 from kopitiam_mlx.cli.bench import lengths
+from kopitiam_mlx.support import capacity
 
 from ..builders import REAL_LAYER
-from ..llm.tiny_models import write_tiny
+from ..models.tiny_models import write_tiny
 
 SMALL = ("bench", "--shape=64x128", "--quant=Q4_0", "--seq=1,3", "--budget=0.01")
 TWO = "--contenders=cpu,numpy"

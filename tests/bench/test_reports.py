@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 import kopitiam_mlx as km
-from kopitiam_mlx.bench import exports, figures, plots, prose
-from kopitiam_mlx.bench.report import Result, read_report, to_json
+from kopitiam_mlx.bench.render import exports, plots, prose
+from kopitiam_mlx.bench.report import figures
+from kopitiam_mlx.bench.report.records import Result, read_report, to_json
 
 from ..builders import ROOT
 from .reports import make_report, samples

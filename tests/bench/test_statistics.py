@@ -3,8 +3,9 @@ import itertools
 import numpy as np
 import pytest
 
-from kopitiam_mlx.bench import sampling, statistics
-from kopitiam_mlx.bench.sampling import Clock, Sampler, Subject
+from kopitiam_mlx.bench.measure import sampling
+from kopitiam_mlx.bench.measure.sampling import Clock, Sampler, Subject
+from kopitiam_mlx.bench.report import statistics
 
 from .reports import samples
 

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends import stock
-from kopitiam_mlx.bench.synthetic import write_gguf
+from kopitiam_mlx.backends.mlx import operations as stock
+from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 
 from ..builders import REAL_LAYER, block_tensors, python, random_block, write_block
 from ..files.test_blocks import EXPERT_FILES
-from ..llm.tiny_models import write_tiny
+from ..models.tiny_models import write_tiny
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.bench.synthetic import RandomTensor, write_gguf
+from kopitiam_mlx.bench.workloads.synthetic import RandomTensor, write_gguf
 from kopitiam_mlx.files.architectures import ARCHITECTURE_ACTIVATIONS, REFUSED
 from kopitiam_mlx.formats.matrix import BlockWeights
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kopitiam_mlx as km
+from kopitiam_mlx.checks.inspection import inspect_model
 from kopitiam_mlx.files.model import open_model
-from kopitiam_mlx.inspection import inspect_model
 
 from ..builders import normal, random_block, write_block
 from .raw_gguf import array, gguf_bytes, key, string, tensor_entry

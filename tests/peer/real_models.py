@@ -11,7 +11,7 @@ import numpy as np
 from gguf import MODEL_ARCH, TokenType, get_tensor_name_map
 from huggingface_hub import snapshot_download
 
-from kopitiam_mlx.bench.synthetic import write_gguf
+from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 
 CACHE = Path(__file__).parents[2] / ".cache"
 NAME = "SmolLM2-135M-Instruct"

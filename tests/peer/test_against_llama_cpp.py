@@ -10,18 +10,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kopitiam_mlx as km
-from kopitiam_mlx import accuracy
-from kopitiam_mlx.bench import ggml
-from kopitiam_mlx.bench.llama_model import LlamaModel
-from kopitiam_mlx.bench.synthetic import write_gguf
+from kopitiam_mlx.bench.contenders import ggml
+from kopitiam_mlx.bench.contenders.llama_model import LlamaModel
+from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 from kopitiam_mlx.files.header import LazyArray
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.formats.form import Coded
 from kopitiam_mlx.formats.matrix import BlockWeights
 from kopitiam_mlx.formats.types import FORMATS
+from kopitiam_mlx.reference import accuracy
 
 from ..builders import REAL_IO, REAL_LAYER, expected, worst_error
-from ..llm.tiny_models import CONTEXT, IDS, VARIANTS, cached_logits, write_tiny
+from ..models.tiny_models import CONTEXT, IDS, VARIANTS, cached_logits, write_tiny
 from .real_models import CACHE, smollm2
 
 pytestmark = pytest.mark.peer

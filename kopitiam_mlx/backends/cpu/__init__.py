@@ -9,11 +9,11 @@ from ...errors import InputError
 from ...formats.matrix import QuantizedMatrix
 from ..base import Backend, Linear, Planner, RoutedOperation, Weight, always
 from . import instruction_sets
-from .bridge import as_matrix, to_numpy, without_gradient
 from .linear import PanelMatrix, block_steps, product_steps
 from .panels import STEP
-from .programs import Program, lock
 from .rows import RowFunction
+from .runtime.bridge import as_matrix, to_numpy, without_gradient
+from .runtime.programs import Program, lock
 
 
 class CpuLinear(Linear):

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ...activations import ACTIVATIONS
+from ...formats.activations import ACTIVATIONS
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
-from ...threads import MAX_THREADS
-from . import inputs, products
+from ...support.threads import MAX_THREADS
 from .instruction_sets import InstructionSet
-from .memory import aligned_zeros, scratch
+from .kernels import inputs, products
 from .panels import STEP, Layout, pack, whole_steps
-from .programs import Call, Step
+from .runtime.memory import aligned_zeros, scratch
+from .runtime.programs import Call, Step
 
 MAX_TOKENS = 240  # At a time. Bounds scratch memory, and every tile size up to 6, and 8, 10 and 12, divides it.
 PASS_COST = 1.0  # Decoding the weights for one more tile takes about as long as multiplying them by one token.

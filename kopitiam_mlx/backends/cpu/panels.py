@@ -15,7 +15,7 @@ from ...formats.loading import load_into
 from ...formats.matrix import QuantizedMatrix
 from ...jit.vectors import I8, I32, Address, Value, concatenated
 from .instruction_sets import InstructionSet
-from .memory import weight_memory
+from .runtime.memory import weight_memory
 
 STEP = 32  # columns in a step, and rows in a task
 

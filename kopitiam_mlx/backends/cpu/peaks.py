@@ -4,11 +4,11 @@ import numpy as np
 
 from ...formats.form import Coded
 from ...jit.vectors import F32, I32, Address, Code, Value
-from ...threads import thread_count
+from ...support.threads import thread_count
 from .instruction_sets import InstructionSet
-from .memory import CACHE_LINE, aligned_zeros, weight_memory
-from .products import STREAM_AHEAD
-from .programs import Call, Program, Step
+from .kernels.products import STREAM_AHEAD
+from .runtime.memory import CACHE_LINE, aligned_zeros, weight_memory
+from .runtime.programs import Call, Program, Step
 
 _TASK_BYTES = 1 << 18
 _REPEATS = 20_000

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from .bridge import row_bytes, to_numpy, without_gradient
-from .inputs import convert_rows
+from .kernels.inputs import convert_rows
 from .linear import MAX_TOKENS, PanelMatrix, tiling
-from .memory import scratch
 from .panels import STEP
-from .programs import Call, Program, Step, lock
+from .runtime.bridge import row_bytes, to_numpy, without_gradient
+from .runtime.memory import scratch
+from .runtime.programs import Call, Program, Step, lock
 
 MakeSteps = Callable[[np.ndarray, int, np.ndarray], list[Step]]  # from x, the tile size and the output
 _WHOLE_TILES = 12  # The common tile sizes divide it.

@@ -9,8 +9,8 @@ from ...errors import UnsupportedError
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
 from ..base import Shape
-from ..packed import PackedMatrix
-from ..stock import Job, StockBackend, StockLinear, is_readable
+from ..mlx.operations import Job, StockBackend, StockLinear, is_readable
+from ..mlx.packed import PackedMatrix
 from . import checks, choice, kernels
 from .candidates import CANDIDATES, Plan
 

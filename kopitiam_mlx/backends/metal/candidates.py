@@ -7,9 +7,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from .. import slabs, stock
 from ..base import Shape
-from ..stock import SORTED_FROM, Job
+from ..mlx import operations as stock
+from ..mlx import slabs
+from ..mlx.operations import SORTED_FROM, Job
 from . import kernels
 
 Plan = Callable[..., mx.array]  # of x, and each token's expert if the job is routed

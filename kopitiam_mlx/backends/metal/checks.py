@@ -7,12 +7,13 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from ... import accuracy, reference
+from ... import reference
 from ...formats.matrix import QuantizedMatrix
 from ...formats.synthetic import random_matrix
+from ...reference import accuracy
 from ..base import dtype_name
-from ..packed import LEAST_ELEMENTS, STEP, PackedMatrix
-from ..stock import SORTED_FROM, Job
+from ..mlx.operations import SORTED_FROM, Job
+from ..mlx.packed import LEAST_ELEMENTS, STEP, PackedMatrix
 from . import kernels
 from .candidates import STOCK, Candidate
 

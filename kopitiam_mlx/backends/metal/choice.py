@@ -12,11 +12,11 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ... import host
-from ...capacity import gpu_can_spare
-from ...storage import write_atomically
+from ...support import host
+from ...support.capacity import gpu_can_spare
+from ...support.storage import write_atomically
 from ..base import dtype_name
-from ..stock import SORTED_FROM, Job
+from ..mlx.operations import SORTED_FROM, Job
 from . import checks, kernels
 from .candidates import STOCK, Candidate, fitting, untimed_order
 from .timing import Trial

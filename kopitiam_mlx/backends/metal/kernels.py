@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ...activations import ACTIVATIONS, Activation
+from ...formats.activations import ACTIVATIONS, Activation
 from ...formats.form import Dense, Form
 from ..base import Shape
-from ..packed import STEP, PackedMatrix
-from ..stock import Job, compiled_for_ever
+from ..mlx.operations import Job, compiled_for_ever
+from ..mlx.packed import STEP, PackedMatrix
 
 SIMD_WIDTH = 32
 MATVEC_TOKENS = 4

@@ -8,8 +8,8 @@ from dataclasses import replace
 import mlx.core as mx
 import numpy as np
 
-from ... import host
-from ..stock import Job
+from ...support import host
+from ..mlx.operations import Job
 from .candidates import Candidate, Plan
 from .checks import random_input
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from llvmlite import binding, ir
 
-from kopitiam_mlx.backends.cpu import scheduler
 from kopitiam_mlx.backends.cpu.instruction_sets import INSTRUCTION_SETS
-from kopitiam_mlx.backends.cpu.programs import argument_words
+from kopitiam_mlx.backends.cpu.runtime import scheduler
+from kopitiam_mlx.backends.cpu.runtime.programs import argument_words
 from kopitiam_mlx.jit.compiler import emit
 
 from ...metal_simulator.compiler import run, zig

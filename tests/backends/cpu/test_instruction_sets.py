@@ -6,16 +6,17 @@ import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends import cpu
-from kopitiam_mlx.backends.cpu import instruction_sets, products
+from kopitiam_mlx.backends.cpu import instruction_sets
 from kopitiam_mlx.backends.cpu.instruction_sets import INSTRUCTION_SETS
+from kopitiam_mlx.backends.cpu.kernels import products
 from kopitiam_mlx.backends.cpu.panels import Layout
 from kopitiam_mlx.formats.form import Coded
 from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.formats.types import FORMATS
-from kopitiam_mlx.llm import cpu_decoder
+from kopitiam_mlx.models import cpu_decoder
 
 from ...builders import assert_right, normal, random_block, worst_error
-from ...llm.tiny_models import IDS, reference_logits, write_tiny
+from ...models.tiny_models import IDS, reference_logits, write_tiny
 from . import cross
 
 NATIVE = [isa.name for isa in instruction_sets.available()]

@@ -9,7 +9,7 @@ import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends.cpu import linear
-from kopitiam_mlx.threads import thread_count
+from kopitiam_mlx.support.threads import thread_count
 
 from ...builders import DTYPES, REAL_LAYER, assert_right, normal, python, random_block
 

@@ -4,8 +4,8 @@ import pytest
 
 from bench import metal_counts
 from kopitiam_mlx.backends.metal import candidates
-from kopitiam_mlx.backends.packed import PackedMatrix
-from kopitiam_mlx.backends.stock import Job
+from kopitiam_mlx.backends.mlx.operations import Job
+from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.formats.synthetic import random_matrix
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator runs on Linux")

@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx import capacity, host
 from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, choice, kernels, timing
-from kopitiam_mlx.backends.packed import PackedMatrix
-from kopitiam_mlx.backends.stock import Job, StockBackend
+from kopitiam_mlx.backends.mlx.operations import Job, StockBackend
+from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.formats.synthetic import random_matrix
+from kopitiam_mlx.support import capacity, host
 
 from ... import graphs, macs
 from ...builders import assert_right, expected, normal, random_block, worst_error
-from ...llm.tiny_models import IDS, write_tiny
 from ...macs import forget_metal as new_process
+from ...models.tiny_models import IDS, write_tiny
 
 
 def run_block(types="Q8_0", tokens=1, dtype=mx.float32):

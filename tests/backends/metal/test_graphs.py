@@ -6,14 +6,15 @@ import mlx.core as mx
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx import host
-from kopitiam_mlx.backends import get_backend, slabs
+from kopitiam_mlx.backends import get_backend
 from kopitiam_mlx.backends.metal import MetalBackend, candidates, choice
+from kopitiam_mlx.backends.mlx import slabs
 from kopitiam_mlx.formats.synthetic import random_matrix
+from kopitiam_mlx.support import host
 
 from ... import graphs, macs, metal_simulator
 from ...builders import normal, random_block
-from ...llm.tiny_models import write_tiny
+from ...models.tiny_models import write_tiny
 
 KERNEL, PRODUCT, FUSED = "CustomKernel", "QuantizedMatmul", "Compiled"
 

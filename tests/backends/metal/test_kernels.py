@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx import accuracy
-from kopitiam_mlx.backends import get_backend, slabs
+from kopitiam_mlx.backends import get_backend
 from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, kernels
-from kopitiam_mlx.backends.packed import PackedMatrix
-from kopitiam_mlx.backends.stock import Job
+from kopitiam_mlx.backends.mlx import slabs
+from kopitiam_mlx.backends.mlx.operations import Job
+from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.formats.matrix import BlockWeights
 from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.formats.types import FORMATS
+from kopitiam_mlx.reference import accuracy
 
 from ...builders import DTYPES, REAL_IO, REAL_LAYER, assert_right, expected, normal, random_block, worst_error
 from ...macs import forget_kernels

@@ -1,0 +1,1 @@
+"""The CPU's arithmetic, in the vector language. Nothing here allocates or runs anything."""

@@ -1,0 +1,99 @@
+"""Preparing a product's input: the gate's activation, and rounding to int8 where the weights are coded."""
+
+from dataclasses import dataclass
+
+from ....formats.activations import Activation
+from ....formats.form import Dense
+from ....jit.vectors import F32, I8, I32, Address, Code, Value, exp, rounded
+from ..instruction_sets import InstructionSet
+from ..panels import STEP, Layout
+
+SCALE_AT, SUMS_AT = STEP, STEP + 4
+_LEAST_PEAK = 0x04000000  # 2**-119 as bits: the smallest peak whose reciprocal, times 127, is finite
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How one step of one token is stored. A product's input is `[tiles, steps, tokens in a tile]` of these.
+
+    For dense weights, as 32 floats. Otherwise as 32 int8 values, their float32 scale, and a word for each group: the
+    group's sum in float32 if the weights have a minimum, or else the int32 that cancels the weights' offset.
+    """
+
+    group: int = 0  # zero for dense weights
+    offset: int = 0
+    has_min: bool = False
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Encoding":
+        form = layout.form
+        return cls() if isinstance(form, Dense) else cls(form.group, layout.isa.offset(form), form.has_min)
+
+    @property
+    def step_bytes(self) -> int:
+        return SUMS_AT + 4 * (STEP // self.group) if self.group else 4 * STEP
+
+    def store(self, target: Address, values: Value) -> None:
+        if not self.group:
+            target.store(values)
+            return
+        # Compared as integers, NaN is the greatest, so it reaches the scale and spoils only this token.
+        peak = (values.view(I32) & 0x7FFFFFFF).max().at_least(_LEAST_PEAK).view(F32)
+        scale = peak * (1 / 127)
+        whole = rounded(values, 127.0 / peak)
+        target.store(whole.to(I8))
+        (target + SCALE_AT).store(scale)
+        for index, group in enumerate(whole.split(STEP // self.group)):
+            total = group.sum()
+            (target + (SUMS_AT + 4 * index)).store(total.to(F32) * scale if self.has_min else total * -self.offset)
+
+
+def convert_rows(
+    code: Code,
+    spec: tuple[InstructionSet, str, str],
+    token: Value,
+    thread: Value,
+    *,
+    x: Address,
+    out: Address,
+    width: Value,
+) -> None:
+    """One task for each token, from one float dtype to another."""
+    isa, source, target = spec
+    with code.range((token + 1) * width, token * width, STEP) as index:
+        values = isa.load_floats(x + index * (Dense(source).bits // 8), source, STEP)
+        isa.store_floats(out + index * (Dense(target).bits // 8), target, values)
+
+
+def encode_rows(
+    code: Code, encoding: Encoding, token: Value, thread: Value, *, x: Address, out: Address, steps: Value, tile: Value
+) -> None:
+    """One task for each token. x: float32 `[tokens, steps * 32]`."""
+    first = token // tile * tile * steps + token % tile
+    with code.range(steps) as step:
+        values = (x + (token * steps + step) * (4 * STEP)).load(F32, STEP)
+        encoding.store(out + (first + step * tile) * encoding.step_bytes, values)
+
+
+def encode_gated(
+    code: Code,
+    spec: tuple[Encoding, Activation],
+    step: Value,
+    thread: Value,
+    *,
+    gate: Address,
+    up: Address,
+    thread_stride: Value,
+    out: Address,
+    steps: Value,
+    tokens: Value,
+    tile: Value,
+) -> None:
+    """One task for each step of the output. gate, up: this thread's float32 `[tokens, 32]`."""
+    encoding, (linear, cubic) = spec
+    with code.range(tokens, step=tile) as first, code.range(tile) as token:
+        at = thread * thread_stride + (first + token) * (4 * STEP)
+        g = (gate + at).load(F32, STEP)
+        slope = (g * g).fma(-cubic, -linear) if cubic else -linear
+        hidden = g / (exp(g * slope) + 1.0) * (up + at).load(F32, STEP)
+        encoding.store(out + (first * steps + step * tile + token) * encoding.step_bytes, hidden)

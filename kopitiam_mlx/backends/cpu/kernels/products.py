@@ -1,0 +1,135 @@
+"""`x @ W.T` for a tile of tokens and 32 rows of W at a time, and the lookup of single rows."""
+
+from ....formats.form import Coded, Dense
+from ....jit.compiler import Float
+from ....jit.vectors import F32, I8, I32, Address, Code, Value, Variable
+from ..panels import STEP, Layout
+from ..runtime.memory import CACHE_LINE
+from .decoding import CodedRecord, dense_column
+from .inputs import SCALE_AT, SUMS_AT, Encoding
+
+STREAM_AHEAD = 6144  # Bytes. Enough to cover memory's latency at one core's share of its bandwidth.
+DENSE_UNROLL = 2
+
+
+def product(
+    code: Code,
+    spec: tuple[Layout, int],
+    task: Value,
+    thread: Value,
+    *,
+    weights: Address,
+    records: Value,
+    scale: Float,
+    bias: Address,
+    x: Address,
+    tiles: Value,
+    out: Address,
+    task_stride: Value,
+    thread_stride: Value,
+    token_stride: Value,
+) -> None:
+    """x is in the layout's `Encoding`. Strides say where, in bytes, the float32 results go."""
+    layout, tile = spec
+    rows, record_bytes = layout.isa.panel_rows, layout.record.itemsize
+    step_bytes = Encoding.of(layout).step_bytes
+    add_record = _add_dense_record if isinstance(layout.form, Dense) else _add_coded_record
+    with code.range(STEP, step=rows) as row:
+        panel = weights + (task * STEP + row) // rows * records * record_bytes
+        prefetcher = _Prefetcher(code, panel, records * record_bytes, tiles)
+        with code.range(tiles * tile, step=tile) as first_token:
+            totals = [code.zeros(rows) for _ in range(tile)]
+            with code.range(records) as record:
+                first = x + (first_token * records + record * tile) * (layout.steps * step_bytes)
+                inputs = [first + token * step_bytes for token in range(tile)]
+                add_record(code, layout, panel + record * record_bytes, inputs, totals, prefetcher)
+            row_bias = (bias + (task * STEP + row) * 4).load(F32, rows)
+            results = out + task * task_stride + thread * thread_stride + row * 4
+            for token, total in enumerate(totals):
+                (results + (first_token + token) * token_stride).store(total.value.fma(scale, row_bias))
+
+
+class _Prefetcher:
+    """One tile streams its panel from memory. Several fetch the next panel, spread evenly over all their passes."""
+
+    def __init__(self, code: Code, panel: Address, panel_bytes: Value, tiles: Value) -> None:
+        self.start = panel + tiles.equals(1).where(code.integer(STREAM_AHEAD), panel_bytes)
+        self.pace = code.integer(256) // tiles + (tiles > 1).to(tiles.element, False)  # in 256ths
+        self.fetched = Variable(code, code.integer(0))
+
+    def advance(self, size: int) -> None:
+        at = self.start + (self.fetched.value >> 8)
+        for offset in range(0, size, CACHE_LINE):
+            (at + offset).prefetch()
+        self.fetched.value += self.pace * size
+
+
+def _add_dense_record(
+    code: Code, layout: Layout, record: Address, inputs: list[Address], totals: list[Variable], prefetcher: _Prefetcher
+) -> None:
+    with code.range(STEP, step=DENSE_UNROLL) as first:
+        prefetcher.advance(layout.record.itemsize * DENSE_UNROLL // STEP)
+        for column in (first + offset for offset in range(DENSE_UNROLL)):
+            weights = dense_column(layout, record, column)
+            for x, total in zip(inputs, totals, strict=True):
+                total.value = weights.fma((x + column * 4).load(F32), total.value)
+
+
+def _add_coded_record(
+    code: Code, layout: Layout, start: Address, inputs: list[Address], totals: list[Variable], prefetcher: _Prefetcher
+) -> None:
+    record, encoding = CodedRecord(layout, start), Encoding.of(layout)
+    form, rows = record.form, record.rows
+    with code.range(layout.steps) as step:
+        prefetcher.advance(layout.record.itemsize // layout.steps)
+        xs = [x + step * (len(inputs) * encoding.step_bytes) for x in inputs]
+        for group in range(STEP // form.group):
+            first = group * form.group
+            sums = [x + (SUMS_AT + 4 * group) for x in xs]
+            quads = [record.quad(step, column // 4) for column in range(first, first + form.group, 4)]
+            starts = [at.load(I32).broadcast(rows) if encoding.offset else code.constant(0, I32, rows) for at in sums]
+            dots = layout.isa.dots(starts, quads, [x + first for x in xs], form)
+            scale = record.group_factor("scales", step, group)
+            for x, dot, total in zip(xs, dots, totals, strict=True):
+                total.value = (dot.to(F32) * scale).fma((x + SCALE_AT).load(F32), total.value)
+            if form.has_min:
+                minimum = -record.group_factor("mins", step, group)
+                for at, total in zip(sums, totals, strict=True):
+                    total.value = minimum.fma(at.load(F32), total.value)
+
+
+def lookup(
+    code: Code,
+    layout: Layout,
+    token: Value,
+    thread: Value,
+    *,
+    weights: Address,
+    records: Value,
+    scale: Float,
+    ids: Address,
+    out: Address,
+) -> None:
+    """One task for each int64 id. out: float32 `[tokens, steps * 32]`."""
+    form, rows = layout.form, layout.isa.panel_rows
+    panel, lane = ids.word(token) // rows, ids.word(token) % rows
+    with code.range(records) as index, code.range(layout.steps) as step:
+        start = weights + (panel * records + index) * layout.record.itemsize
+        target = out + ((token * records + index) * layout.steps + step) * (4 * STEP)
+        if isinstance(form, Coded):
+            _store_coded_step(CodedRecord(layout, start), step, lane, scale, target)
+        else:
+            with code.range(STEP) as column:
+                (target + column * 4).store(dense_column(layout, start, column).lane(lane) * scale)
+
+
+def _store_coded_step(record: CodedRecord, step: Value, lane: Value, scale: Value, target: Address) -> None:
+    form = record.form
+    for column in range(0, STEP, 4):
+        group = column // form.group
+        operands = record.quad(step, column // 4).lane(lane).broadcast(1).view(I8)
+        values = (operands - record.layout.isa.offset(form)).to(I32).to(F32)
+        values *= record.group_factor("scales", step, group).lane(lane)
+        if form.has_min:
+            values -= record.group_factor("mins", step, group).lane(lane)
+        (target + column * 4).store(values * scale)

@@ -1,0 +1,1 @@
+"""What runs kernels: programs, their threads and their memory."""

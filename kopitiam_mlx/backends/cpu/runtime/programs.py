@@ -1,0 +1,103 @@
+"""Programs: lists of kernel calls with their arguments bound, run on a pool of threads in one native call."""
+
+import atexit
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....jit.compiler import Float, Kernel, compiled, parameters
+from ....support.threads import thread_count
+from ..instruction_sets import available
+from . import scheduler
+from .memory import aligned_zeros
+
+# Held while a program is built, filled, run and read: they all share the scratch memory and the cores.
+lock = threading.RLock()
+
+
+class Call(NamedTuple):
+    kernel: Kernel
+    spec: Hashable
+    arguments: dict[str, Any]  # arrays for addresses, and numbers
+
+
+class Step(NamedTuple):
+    """For each task, one thread makes these calls in order. A step starts when the one before it has ended."""
+
+    tasks: int
+    calls: Sequence[Call]
+
+
+class Program:
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.steps = steps  # Keeps alive the arrays that the rows point to.
+        self._rows = np.zeros((sum(len(step.calls) for step in steps), scheduler.ROW_WORDS), np.int64)
+        calls = ((step, call) for step in steps for call in step.calls)
+        for row, (step, call) in zip(self._rows, calls, strict=True):
+            words = [compiled(call.kernel, call.spec).address, len(step.calls), step.tasks, *argument_words(call)]
+            row[: len(words)] = words
+        start = self._rows.ctypes.data
+        self._bounds = np.array([_pool.mailbox.ctypes.data, start, start + self._rows.nbytes], np.int64)
+        self._address = self._bounds.ctypes.data
+        self._lead = compiled(scheduler.lead, available()[0]).ctypes
+
+    def run(self) -> None:
+        _pool.wake(thread_count())
+        self._lead(self._address, 0, 0)
+
+
+def argument_words(call: Call) -> list[int]:
+    words = []
+    for name, kind in parameters(call.kernel).items():
+        value = call.arguments[name]
+        if kind is Float:
+            value = int(np.float32(value).view(np.uint32))
+        words.append(value.ctypes.data if isinstance(value, np.ndarray) else value)
+    return words
+
+
+class _Pool:
+    """Workers spin in native code while there is work about, and otherwise sleep on a lock."""
+
+    def __init__(self) -> None:
+        self.mailbox = aligned_zeros((scheduler.MAILBOX_WORDS,), np.int64)
+        self._arguments = np.array([self.mailbox.ctypes.data], np.int64)
+        self._workers: list[tuple[threading.Thread, threading.Lock]] = []
+        self._threads = 0
+        self._closed = False
+        atexit.register(self._close)
+
+    def wake(self, threads: int) -> None:
+        if threads != self._threads:
+            self._resize(1 if self._closed else threads)
+        for _, alarm in self._workers[: self._threads - 1]:
+            if alarm.locked():
+                alarm.release()
+
+    def _resize(self, threads: int) -> None:
+        self.mailbox[scheduler.THREADS] = self._threads = threads
+        for index in range(len(self._workers) + 1, threads):
+            follow, alarm = compiled(scheduler.follow, available()[0]).ctypes, threading.Lock()
+            worker = threading.Thread(target=self._work, args=(follow, alarm, index), name="kopitiam-cpu", daemon=True)
+            worker.start()
+            self._workers.append((worker, alarm))
+
+    def _work(self, follow: Any, alarm: threading.Lock, index: int) -> None:
+        address = self._arguments.ctypes.data
+        while alarm.acquire() and not self._closed:
+            follow(address, 0, index)
+
+    def _close(self) -> None:
+        """No worker may still be in compiled code when the interpreter frees it."""
+        with lock:
+            self._closed = True
+            self._resize(1)
+            for worker, alarm in self._workers:
+                if alarm.locked():
+                    alarm.release()
+                worker.join()
+
+
+_pool = _Pool()

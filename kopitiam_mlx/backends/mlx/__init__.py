@@ -1,0 +1,1 @@
+"""The `mlx` backend, and the layout that it shares with `metal`."""

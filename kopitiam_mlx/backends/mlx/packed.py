@@ -1,0 +1,167 @@
+"""The layout of a matrix in MLX arrays, which MLX's operations and the Metal kernels share."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ...formats.form import E2M1_DOUBLED, Coded, Dense, Form, Parts, scale_table
+from ...formats.loading import load_into
+from ...formats.matrix import QuantizedMatrix
+from ...jit.vectors import I8, I16, I32, I64, Address, Value, interleaved
+from ..base import FLOAT_DTYPES
+
+STEP = 32  # Dense rows are padded to whole steps. Coded rows are whole already.
+LEAST_ELEMENTS = 8  # MLX hands a smaller array to a Metal kernel in another address space.
+
+
+class PackedMatrix:
+    """`codes` has a little-endian bit stream for each row, as `mx.quantized_matmul` reads it, or dense weights.
+
+    `side` has a row of bytes for each row: each block's scale and any minimum, then the same for any groups.
+    `buffers` has those two for kernels, and if it is needed `finish`: the sums' factor, then the bias.
+    """
+
+    def __init__(self, matrix: QuantizedMatrix) -> None:
+        self.format, self.form = matrix.format, matrix.format.form
+        self.rows, self.columns = matrix.shape
+        self.padded_columns = -(-self.columns // STEP) * STEP
+        self.biased = matrix.bias is not None
+        self.scale = None if matrix.scale == 1 else mx.array(matrix.scale, mx.float32)
+        self.bias = None if matrix.bias is None else mx.array(matrix.bias)
+        self._sections, side_bytes = _side_layout(self.form, self.columns)
+        code_dtype = FLOAT_DTYPES[self.form.dtype] if isinstance(self.form, Dense) else mx.uint32
+        rows = max(self.rows, LEAST_ELEMENTS)
+        buffers = {"codes": mx.zeros((rows, self.padded_columns * self.form.bits // 8 // code_dtype.size), code_dtype)}
+        if side_bytes:
+            buffers["side"] = mx.zeros((rows, side_bytes), mx.uint8)
+        factor = matrix.scale * (1.0 if isinstance(self.form, Dense) else self.form.factor)
+        if factor != 1 or self.biased:
+            bias = np.zeros(0) if matrix.bias is None else matrix.bias
+            buffers["finish"] = mx.array(np.concatenate([[factor], bias, np.zeros(LEAST_ELEMENTS)]), mx.float32)
+        self._hold(buffers)
+        # Filling the arrays' own memory avoids holding the weights twice.
+        load_into(matrix, _Rows(self.form), *(_memory(buffers[name]) for name in ("codes", "side") if name in buffers))
+
+    def _hold(self, buffers: dict[str, mx.array]) -> None:
+        self.buffers, self.kept_affine = buffers, dict[mx.Dtype, tuple[mx.array, mx.array]]()
+        self.codes, self.side = buffers["codes"][: self.rows], buffers.get("side", mx.zeros((0, 0)))[: self.rows]
+        mx.eval(
+            buffers, self.codes, self.side
+        )  # An array that hasn't been evaluated can't be used from another thread.
+
+    def copy(self, rows: int) -> "PackedMatrix":
+        """The first rows, in memory of their own."""
+        twin, ids = copy.copy(self), mx.arange(max(rows, LEAST_ELEMENTS))
+        twin.rows, twin.bias = rows, None if self.bias is None else self.bias[:rows]
+        twin._hold({name: array if name == "finish" else array[ids] for name, array in self.buffers.items()})
+        return twin
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.side.nbytes
+
+    @property
+    def is_mxfp4(self) -> bool:
+        form = self.form
+        return isinstance(form, Coded) and (form.codebook, form.encoding, form.block) == (E2M1_DOUBLED, "e8m0", 32)
+
+    def group_factors(self, side: mx.array) -> tuple[mx.array, mx.array]:
+        """For rows of `side`, each group's float32 `scale` and `offset`: `weight = scale * number + offset`.
+
+        The number is the code, or its entry in the codebook.
+        """
+        form = self.form
+        assert isinstance(form, Coded)
+
+        def section(name: str, dtype: mx.Dtype) -> mx.array:
+            """`[rows, count, fields]`"""
+            return mx.contiguous(side[:, self._sections[name]]).view(dtype).reshape(len(side), -1, 1 + form.has_min)
+
+        halves = form.encoding == "f16"
+        factors = section("", mx.float16).astype(mx.float32) if halves else _table(form)[section("", mx.uint8)]
+        factors = mx.repeat(factors, form.block // form.group, axis=1)
+        factors = factors * section("group_", mx.int8) if form.grouped else factors
+        scales = factors[..., 0] * form.factor
+        return scales, -factors[..., 1] if form.has_min else scales * -form.zero
+
+    def affine(self, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
+        """The scales and biases that `mx.quantized_matmul` takes."""
+        if dtype in self.kept_affine:
+            return self.kept_affine[dtype]
+        scales, offsets = self.group_factors(self.side)
+        return scales.astype(dtype), offsets.astype(dtype)
+
+    def unkept_bytes(self, dtype: mx.Dtype) -> int:
+        """What `keep_affine` would add."""
+        return 0 if dtype in self.kept_affine else affine_bytes(self.form, (self.rows, self.columns), dtype)
+
+    def keep_affine(self, dtype: mx.Dtype) -> None:
+        """Spend memory on expanded scales, so that calls needn't make them."""
+        if self.unkept_bytes(dtype):
+            expanded = self.affine(dtype)
+            mx.eval(expanded)
+            self.kept_affine[dtype] = expanded
+
+
+def is_affine(form: Form) -> bool:
+    """Whether `mx.quantized_matmul` can read the codes in its affine mode."""
+    return isinstance(form, Coded) and form.group == 32 and not form.codebook
+
+
+def affine_bytes(form: Form, shape: tuple[int, int], dtype: mx.Dtype) -> int:
+    """The size of the scales and biases that it then needs."""
+    return 2 * dtype.size * shape[0] * shape[1] // 32 * is_affine(form)
+
+
+@functools.cache
+def _table(form: Coded) -> mx.array:
+    return mx.array(scale_table(form.encoding))
+
+
+def _memory(array: mx.array) -> np.ndarray:
+    return np.frombuffer(array, np.uint8)  # type: ignore[call-overload]
+
+
+def _side_layout(form: Form, columns: Any) -> tuple[dict[str, slice], Any]:
+    """The bytes of the blocks ("") and of the groups ("group_") in a row of `side`, and the row's length.
+
+    `columns` is an int, or a kernel's value.
+    """
+    sections, end = {}, 0
+    for prefix in ("", "group_")[: 1 + form.grouped] if isinstance(form, Coded) else ():
+        assert isinstance(form, Coded)
+        dtype, shared_by = form.side_fields[f"{prefix}scales"]
+        start, end = end, end + columns // shared_by * dtype.itemsize * (1 + form.has_min)
+        sections[prefix] = slice(start, end)
+    return sections, end
+
+
+@dataclass(frozen=True)
+class _Rows:
+    form: Form
+
+    def store(self, parts: Parts, row: Value, column: Value, columns: Value, targets: Sequence[Address]) -> None:
+        codes, side = targets
+        padded = (columns + STEP - 1) // STEP * STEP
+        stream = parts.codes if isinstance(self.form, Dense) else _bit_stream(parts.codes, self.form.bits)
+        (codes + (row * padded + column) * self.form.bits // 8).store(stream)
+        sections, row_bytes = _side_layout(self.form, columns)
+        for prefix, place in sections.items():
+            values, mins = getattr(parts, f"{prefix}scales"), getattr(parts, f"{prefix}mins")
+            if mins is not None:  # A scale and its minimum lie side by side, so that one load gets both.
+                values = interleaved([values, mins], 1 if prefix else 2)
+            (side + (row * row_bytes + place.start + column // parts.codes.lanes * values.lanes)).store(values)
+
+
+def _bit_stream(codes: Value, bits: int) -> Value:
+    """Close the gaps between codes: in pairs, then fours, then eights, which fill `bits` bytes."""
+    words, width = codes, bits
+    for pair_type in (I16, I32, I64):
+        pairs, half = words.view(pair_type), pair_type.width // 2
+        words, width = pairs & 2**half - 1 | pairs >> half << width, 2 * width
+    return words.view(I8).pick([byte for byte in range(codes.lanes) if byte % 8 < bits])

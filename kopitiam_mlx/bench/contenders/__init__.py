@@ -1,0 +1,1 @@
+"""What can be timed: our backends and their peers."""

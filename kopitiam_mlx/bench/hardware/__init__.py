@@ -1,0 +1,1 @@
+"""The machine's description and its limits."""

@@ -1,0 +1,182 @@
+"""From a request to a report."""
+
+import datetime
+import functools
+import gc
+import math
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+import threadpoolctl
+
+from ...backends.base import FLOAT_DTYPES, dtype_name
+from ...backends.metal import choice
+from ...errors import UnsupportedError, require_extra
+from ...files.blocks import Blocks
+from ...files.model import open_model
+from ...formats.matrix import BlockWeights, InMemory, QuantizedMatrix
+from ...formats.types import FORMATS
+from ...support import host
+from ...support.capacity import require_memory
+from ...support.progress import Reporter
+from ...support.text import byte_size
+from ...support.threads import thread_count
+from ..contenders import block as contenders
+from ..hardware import machine
+from ..report.records import Report, Workload
+from ..workloads import synthetic
+from ..workloads.presets import PRESETS
+from . import block_run, fitting
+from .sampling import Sampler
+
+
+@dataclass(frozen=True)
+class Request:
+    lengths: Sequence[int]
+    model: str | None = None
+    layer: int = 0
+    expert: int | None = None
+    activation: str | None = None
+    shapes: Sequence[str | tuple[int, int]] = ()  # presets by name, or (hidden, ffn); used when there is no model
+    quants: Sequence[str] = ()
+    whole_model: bool = False
+    dtype: str | None = None
+    contenders: Sequence[str] | None = None
+    precision: float = 0.02
+    budget: float = 3.0
+    rotate: bool = True
+
+
+Job = Callable[[Report, Reporter], None]
+
+
+def public_name(model: str) -> str:
+    """A model's name without the folders above it."""
+    return model if model.startswith("hf:") else Path(model).name
+
+
+def measure(request: Request, command: str, progress: Reporter) -> Report:
+    """Everything that can be refused is refused first. After Ctrl-C, the report holds the rows that were finished."""
+    jobs = list(_model_jobs(request) if request.whole_model else _block_jobs(request))
+    settings = {
+        "threads": str(thread_count()),
+        "precision": f"{request.precision:.1%}",
+        "budget": f"{request.budget:g} s",
+        "rotation": byte_size(machine.rotation_bytes()) if request.rotate and not request.whole_model else "off",
+    }
+    created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    report = Report(created, command, machine.describe(), machine.versions(), settings, machine.notes())
+    choice.chooser.budget = math.inf  # Time the choices that a user ends up with, not the ones of a first run.
+    try:
+        with threadpoolctl.threadpool_limits(thread_count(), "blas"):
+            for index, job in enumerate(jobs):
+                job(report, lambda doing, done: progress(doing, (index + done) / len(jobs)))  # noqa: B023
+                gc.collect()
+                mx.clear_cache()
+    except KeyboardInterrupt:
+        report.partial = True
+    return report
+
+
+def _on_synthetic_file(
+    architecture: str, tensors: Mapping[str, synthetic.Tensor], metadata: dict[str, Any], job: Callable[..., None]
+) -> Job:
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    if size > shutil.disk_usage(tempfile.gettempdir()).free:
+        raise UnsupportedError(f"the synthetic file needs {byte_size(size)} of disk; set TMPDIR to a folder with room")
+
+    def run(report: Report, progress: Reporter) -> None:
+        progress("writing a synthetic GGUF file", 0)
+        with tempfile.TemporaryDirectory(prefix="kopitiam-") as folder:
+            job(
+                synthetic.write_gguf(Path(folder) / "synthetic.gguf", architecture, tensors, metadata), report, progress
+            )
+
+    return run
+
+
+def _workload(
+    kind: Any, name: str, request: Request, block: BlockWeights, types: list[str], dtype: mx.Dtype
+) -> Workload:
+    return Workload(
+        kind, name, request.model is None, block.hidden, block.ffn, types, block.activation, dtype_name(dtype)
+    )
+
+
+def _block_jobs(request: Request) -> Iterator[Job]:
+    names = contenders.select(request.contenders, list(contenders.CONTENDERS))
+    dtype = FLOAT_DTYPES[request.dtype or ("float16" if host.current.gpu_is_default() else "float32")]
+
+    def fitted(weights: BlockWeights) -> fitting.Fit:
+        found = block_run.available(names, weights, dtype)
+        usable = {name: entry for name, entry in found.items() if not isinstance(entry, str)}
+        if not usable:
+            raise UnsupportedError(
+                "no contender can run: " + "; ".join(f"{name}: {why}" for name, why in found.items())
+            )
+        return fitting.fit_block(weights, usable, request.rotate, max(request.lengths))
+
+    def read(path: str | Path) -> BlockWeights:
+        return Blocks(open_model(path), request.activation).weights(request.layer, request.expert)
+
+    def run(name: str, weights: BlockWeights, fit: fitting.Fit, report: Report, progress: Reporter) -> None:
+        report.workloads.append(workload := _workload("block", name, request, weights, weights.type_names, dtype))
+        measuring = block_run.BlockRun(workload, weights, dtype, Sampler(request.precision, request.budget))
+        report.notes += fit.notes(name)
+        found = block_run.available(names, weights, dtype) | dict.fromkeys(fit.dropped, fitting.DROPPED)
+        measuring.run(found, request.lengths, fit.rotation, progress)
+
+    if request.model is not None:
+        weights = read(request.model)
+        expert = "" if request.expert is None else f", expert {request.expert}"
+        yield functools.partial(
+            run, f"{public_name(request.model)}, layer {request.layer}{expert}", weights, fitted(weights)
+        )
+        return
+    unwritten = InMemory(np.empty(0, np.uint8))  # Shapes and types are enough to know what a run needs.
+    for shape in request.shapes:
+        hidden, ffn = (PRESETS[shape].hidden, PRESETS[shape].ffn) if isinstance(shape, str) else shape
+        for quant in request.quants:
+            tensors = synthetic.block_tensors(hidden, ffn, quant)
+            gate, up, down = (QuantizedMatrix(n, FORMATS[t.type_name], t.shape, unwritten) for n, t in tensors.items())  # type: ignore[arg-type]
+            fit = fitted(BlockWeights(gate, up, down))
+            name = f"{shape if isinstance(shape, str) else f'{hidden}x{ffn}'} {quant}"
+            yield _on_synthetic_file(
+                "llama", tensors, {}, lambda path, *rest, name=name, fit=fit: run(name, read(path), fit, *rest)
+            )
+
+
+def _model_jobs(request: Request) -> Iterator[Job]:
+    require_extra("mlx_lm", "llm", "--whole-model")
+    from ...models.description import describe
+    from .model_run import MODEL_CONTENDERS, fit_model, measure_model
+
+    names = contenders.select(request.contenders or ["auto", "llama.cpp"], MODEL_CONTENDERS)
+
+    def run(name: str, path: str | Path, report: Report, progress: Reporter) -> None:
+        description = describe(file := open_model(path), request.dtype)
+        types = sorted({matrix.type_name for matrix in description.matrices})
+        report.workloads.append(
+            workload := _workload("model", name, request, description.layers[0].block, types, description.dtype)
+        )
+        sampler = Sampler(request.precision, request.budget)
+        fit = fit_model(description, names, max(request.lengths))
+        report.notes += fit.notes(name)
+        measure_model(workload, file, description, names, fit.dropped, request.lengths, sampler, progress)
+
+    if request.model is not None:
+        yield functools.partial(run, public_name(request.model), request.model)
+        return
+    for shape in map(str, request.shapes):
+        for quant in request.quants:
+            metadata, tensors = synthetic.model_contents(PRESETS[shape], quant)
+            require_memory(sum(tensor.nbytes for tensor in tensors.values()), "this run", "choose a smaller --preset")
+            yield _on_synthetic_file(
+                PRESETS[shape].architecture, tensors, metadata, functools.partial(run, f"{shape} {quant}")
+            )

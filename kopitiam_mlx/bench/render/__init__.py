@@ -1,0 +1,1 @@
+"""A report as text, tables and plots. Nothing here measures."""

@@ -1,0 +1,1 @@
+"""A report as data, and what is derived from it."""

@@ -1,0 +1,1 @@
+"""Real models' shapes, and files of random weights in them."""

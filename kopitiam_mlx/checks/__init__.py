@@ -1,0 +1,1 @@
+"""What `inspect`, `verify` and `doctor` find, as plain data."""

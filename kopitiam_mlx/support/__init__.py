@@ -1,0 +1,1 @@
+"""What every part may use: the machine, memory, threads, files and text."""

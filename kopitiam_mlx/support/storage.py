@@ -1,0 +1,40 @@
+"""Writing files so that a reader sees the old content or the new, never a part."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from ..errors import ReportError
+
+
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with temporary.open("x", encoding="utf-8", newline="") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def check_destination(path: Path, replace: bool, advice: str = ", or pass --force to replace it") -> None:
+    try:
+        if path.exists() and not path.is_file():
+            raise ReportError(f"{path} exists, and isn't a file")
+        if os.path.lexists(path) and not replace:
+            raise ReportError(f"{path} exists; choose another place{advice}")
+        nearest = next(folder for folder in path.absolute().parents if folder.exists())
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise ReportError(f"{path} can't be written: {error.strerror}") from error
+
+
+def save_text(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, text)
+    except OSError as error:
+        raise ReportError(f"{path} can't be written: {error.strerror}") from error

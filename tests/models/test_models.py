@@ -1,0 +1,157 @@
+import copy
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
+
+import kopitiam_mlx as km
+from kopitiam_mlx.backends.cpu import CpuLinear
+from kopitiam_mlx.engine.replies import Replier
+from kopitiam_mlx.support import capacity
+
+from ..builders import worst_error, write_block
+from .tiny_models import IDS, VARIANTS, VOCABULARY, cached_logits, reference_logits, write_tiny
+
+FLOAT32_LOGITS = 1e-4  # float32 rounding through a few layers
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return km.load(write_tiny(tmp_path_factory.mktemp("llama"), "llama"), dtype="float32")
+
+
+def tokens(model, tokenizer, prompt, **options):
+    return [response.token for response in mlx_lm.stream_generate(model, tokenizer, prompt, 12, **options)]
+
+
+@pytest.mark.parametrize("name", ["cpu", "mlx"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_logits_are_right_for_a_prompt_and_for_cached_steps(tmp_path, variant, name):
+    path = write_tiny(tmp_path, variant)
+    model, wanted = km.load(path, dtype=mx.float32, backend=name)[0], reference_logits(path)
+    assert worst_error(model(IDS), wanted) < FLOAT32_LOGITS
+    assert worst_error(cached_logits(model), wanted) < FLOAT32_LOGITS
+
+
+@pytest.mark.parametrize("variant", ["llama3", "qwen3moe"])
+def test_a_model_runs_on_metal(tmp_path, kernels_win, variant):
+    path = write_tiny(tmp_path, variant, "Q8_0")
+    model = km.load(path, dtype="float32")[0]
+    assert worst_error(cached_logits(model, IDS[:, :10], 5), reference_logits(path, IDS[:, :10])) < FLOAT32_LOGITS
+
+
+@pytest.mark.parametrize("variant", ["llama", "qwen2", "gemma3"])
+def test_quantized_weights_and_the_default_dtype(tmp_path, variant):
+    path = write_tiny(tmp_path, variant, "Q4_0")
+    model = km.load(path)[0]
+    cache = make_prompt_cache(model)
+    assert worst_error(cached_logits(model, cache=cache), reference_logits(path)) < 0.15
+    assert cache[0].keys.dtype == (mx.float16 if variant == "llama" else mx.bfloat16)
+    assert all(type(layer.mlp) is km.GatedMLP for layer in model.layers)
+    assert ("lm_head" in model) == (variant != "gemma3")
+
+
+def test_a_prompt_of_several_chunks_with_a_window(tmp_path):
+    path, ids = write_tiny(tmp_path, "gemma3", settings={"attention.sliding_window": 100}), mx.tile(IDS, (1, 14))
+    model = km.load(path, dtype="float32", backend="cpu")[0]
+    assert worst_error(cached_logits(model, ids, 550), reference_logits(path, ids)) < FLOAT32_LOGITS
+
+
+def test_a_head_size_that_the_cpu_program_cannot_take_still_runs(tmp_path, monkeypatch):
+    monkeypatch.setitem(VARIANTS, "llama", ("llama", 20, {}))
+    path = write_tiny(tmp_path, "llama")
+    assert (
+        worst_error(cached_logits(km.load(path, dtype="float32", backend="cpu")[0]), reference_logits(path))
+        < FLOAT32_LOGITS
+    )
+
+
+@pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen3moe"])
+def test_a_ragged_batch_generates_what_each_prompt_does_alone(tmp_path, variant):
+    model, tokenizer = km.load(write_tiny(tmp_path, variant), dtype="float32")
+    prompts = [IDS[0, start:stop].tolist() for start, stop in ((0, 25), (25, 27), (27, 40))]
+    lengths = [12, 4, 9]
+    alone = [
+        mlx_lm.generate(model, tokenizer, prompt, max_tokens=n) for prompt, n in zip(prompts, lengths, strict=True)
+    ]
+    together = mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=lengths).texts
+    assert [text.strip() for text in together] == [text.strip() for text in alone]
+
+
+def test_a_draft_model_changes_nothing(llama, tmp_path):
+    prompt = IDS[0].tolist()
+    for draft in (llama[0], km.load(write_tiny(tmp_path, "qwen2"))[0]):
+        assert tokens(*llama, prompt, draft_model=draft) == tokens(*llama, prompt)
+
+
+def test_prompt_caches_can_be_copied_and_saved(llama, tmp_path):
+    model, cache = llama[0], make_prompt_cache(llama[0])
+    model(IDS[:, :20], cache=cache)
+    save_prompt_cache(str(tmp_path / "cache.safetensors"), cache)
+    copied = copy.deepcopy(cache)
+    model(IDS[:, 5:15], cache=cache)  # This must not reach the copy.
+    for kept in (copied, load_prompt_cache(str(tmp_path / "cache.safetensors"))):
+        assert tokens(*llama, IDS[0, 20:], prompt_cache=kept) == tokens(*llama, IDS[0])
+
+
+def test_a_rotating_cache_works(llama):
+    assert tokens(*llama, IDS[0], max_kv_size=100) == tokens(*llama, IDS[0])
+
+
+def test_prefill_computes_no_logits_but_a_direct_call_gets_them_all(tmp_path, monkeypatch):
+    model, tokenizer = km.load(write_tiny(tmp_path, "llama"), backend="cpu")
+    rows, product = [], CpuLinear.__call__
+    monkeypatch.setattr(CpuLinear, "__call__", lambda self, x: rows.append(x.size // x.shape[-1]) or product(self, x))
+    tokens(model, tokenizer, IDS[0])
+    mlx_lm.batch_generate(model, tokenizer, IDS.tolist(), max_tokens=2)
+    assert set(rows) == {1}
+    assert mx.softmax(model(IDS, cache=make_prompt_cache(model))).shape == (1, 40, VOCABULARY)
+
+
+@pytest.mark.parametrize("variant", ["llama", "gemma3"])
+def test_a_later_turn_reuses_the_cache_and_gives_the_same_reply(tmp_path, variant):
+    model, tokenizer = km.load(write_tiny(tmp_path, variant), dtype="float32", backend="cpu")
+    replier, first = Replier(model, tokenizer, 12, 1, 0), IDS[0, :20].tolist()
+    reply = [response.token for response in replier.reply(first)]
+    for second, new in ((first + reply + [7, 8], 2), ([*first[:10], 7, 8, 9], 3)):
+        responses = list(replier.reply(second))
+        assert [response.token for response in responses] == tokens(model, tokenizer, second)
+        assert responses[0].prompt_tokens == new
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"tensors": {"blk.0.attn_sinks.weight": np.ones(4, np.float32)}}, "tensor blk.0.attn_sinks.weight"),
+        ({"settings": {"rope.scaling.yarn_log_multiplier": 0.1}}, "llama.rope.scaling.yarn_log_multiplier"),
+        ({"settings": {"rope.dimension_sections": [4, 4]}}, "llama.rope.dimension_sections"),
+        ({"settings": {"rope.scaling.type": "novel"}}, "'novel'"),
+        ({"settings": {"final_logit_softcapping": 30.0}}, "softcapping"),
+        ({"settings": {"attention.causal": False}}, "isn't causal"),
+        ({"settings": {"expert_count": 8}}, "with experts"),
+        ({"settings": {"attention.head_count_kv": 3}}, "don't fit together"),
+        ({"settings": {"attention.head_count": 0}}, "must be positive"),
+        ({"settings": {"rope.dimension_count": 64}}, "RoPE turns 64"),
+        ({"settings": {"block_count": 2**31}}, "no tensor blk.2"),
+        ({"settings": {"embedding_length": 128}}, r"token_embd.weight is \[300, 64\]"),
+        ({"metadata": {"tokenizer.ggml.pre": "novel"}}, "tokenizer.ggml.pre is 'novel'"),
+        ({"metadata": {"tokenizer.ggml.model": "t5"}}, "'t5'"),
+    ],
+)
+def test_what_would_be_ignored_or_is_inconsistent_is_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(km.KopitiamError, match=message):
+        km.load(write_tiny(tmp_path, "llama", **changes))
+
+
+def test_other_architectures_options_and_sizes_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(km.UnsupportedError, match=r"'olmo2'.*llama, qwen2"):
+        km.load(write_block(tmp_path / "m.gguf", architecture="olmo2"))
+    path = write_tiny(tmp_path, "llama")
+    for options in ({"dtype": mx.int8}, {"context": 10**6}):
+        with pytest.raises(km.InputError, match=next(iter(options))):
+            km.load(path, **options)
+    monkeypatch.setattr(capacity, "usable_memory", lambda: 1000)
+    with pytest.raises(km.UnsupportedError, match="of memory"):
+        km.load(path)
