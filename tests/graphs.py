@@ -9,7 +9,7 @@ import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
 from kopitiam_mlx.backends.metal import checks, choice, kernels
-from kopitiam_mlx.backends.mlx import operations as stock
+from kopitiam_mlx.backends.mlx import operations
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.models.description import describe
 from kopitiam_mlx.models.model import build_model, mlx_lm_model
@@ -51,7 +51,7 @@ def with_real_launches(function):
     forget_kernels()
     with (
         mock.patch.object(mx.fast, "metal_kernel", metal_simulator.real_metal_kernel),
-        mock.patch.object(kernels, "compiled_for_ever", stock.compiled_for_ever),
+        mock.patch.object(kernels, "compiled_for_ever", operations.compiled_for_ever),
         # On a GPU each of these is one operation. On a CPU it is a dozen, which would hide the difference that we make.
         mock.patch.multiple(
             mx.fast, **dict.fromkeys(("rms_norm", "rope", "scaled_dot_product_attention"), _one_operation)

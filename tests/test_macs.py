@@ -7,7 +7,7 @@ import mlx.core as mx
 import pytest
 
 from kopitiam_mlx.backends.metal import candidates, checks, choice, timing
-from kopitiam_mlx.bench.contenders import block as contenders
+from kopitiam_mlx.bench import contenders
 from kopitiam_mlx.bench.contenders import ggml
 from kopitiam_mlx.bench.hardware import machine
 from kopitiam_mlx.bench.measure import fitting

@@ -22,9 +22,9 @@ def get_backend(name: str | Backend[Any]) -> Backend[Any]:
 
         return CpuBackend()
     if name == "mlx":
-        from .mlx.operations import StockBackend
+        from .mlx import MlxBackend
 
-        return StockBackend()
+        return MlxBackend()
     if name == "metal":
         if not host.current.metal:
             raise UnsupportedError("the metal backend needs a Mac with Apple silicon")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..formats.types import FORMATS_BY_ID
+from ..support.arithmetic import round_up
 from .datafile import DataFile
 
 # Several times what the largest real models need, and small enough to refuse a bad file within a second.
@@ -116,7 +117,7 @@ class _Parser:
     def placed(self, entries: dict[str, tuple[tuple[int, ...], int, int]], alignment: Any) -> dict[str, Tensor]:
         if type(alignment) is not int or not 0 < alignment <= MAX_ALIGNMENT or alignment.bit_count() != 1:
             raise self.damaged(f"general.alignment is not a power of two up to {MAX_ALIGNMENT:,}")
-        base = -(-self.position // alignment) * alignment
+        base = round_up(self.position, alignment)
         tensors = {}
         for name, (shape, type_id, offset) in entries.items():
             known = FORMATS_BY_ID.get(type_id)

@@ -14,13 +14,14 @@ from mlx_lm.models.cache import BatchKVCache, KVCache
 
 from ..backends.base import dtype_name
 from ..backends.cpu.kernels import attention, token_steps
-from ..backends.cpu.linear import MAX_TOKENS, block_steps, product_steps, tiling
+from ..backends.cpu.linear import MAX_TOKENS, block_waves, product_waves, tiling
 from ..backends.cpu.panels import STEP
 from ..backends.cpu.rows import chunks
 from ..backends.cpu.runtime.bridge import to_numpy
 from ..backends.cpu.runtime.memory import scratch
-from ..backends.cpu.runtime.programs import Call, Program, Step, lock
+from ..backends.cpu.runtime.programs import KernelCall, Program, Wave, lock
 from ..errors import InputError
+from ..support.arithmetic import ceil_div
 from .description import Description, Layer
 
 NO_WINDOW = 2**30
@@ -84,26 +85,26 @@ class _Plan:
         self.rotations = {layer.rope: np.empty((self.tokens, 2, model.head_size), np.float32) for layer in model.layers}
 
         self.actions: list[Callable[[], None]] = []
-        steps: list[Step] = []
-        last_change: list[Call] = []
+        steps: list[Wave] = []
+        last_change: list[KernelCall] = []
         for index, (layer, module) in enumerate(zip(model.layers, modules.layers, strict=True)):
             steps.append(
-                Step(
+                Wave(
                     self.tokens, [*last_change, self._norm(self.residual, layer.norms["before_attention"], self.normed)]
                 )
             )
             steps += self._attention(index, layer, module.self_attn)
             before_block = self._norm(self.residual, layer.norms["before_block"], self.normed)
-            steps.append(Step(self.tokens, [*self._add_change(layer.norms.get("after_attention")), before_block]))
+            steps.append(Wave(self.tokens, [*self._add_change(layer.norms.get("after_attention")), before_block]))
             if layer.routing:
                 self.actions += [Program(steps).run, functools.partial(self._route, module.mlp, layer.routing.chosen)]
                 steps = []
             else:
                 matrices = [module.mlp[f"{name}_proj"].panels for name in ("gate", "up", "down")]
                 tile, padded = tiling(self.tokens, matrices)
-                steps += block_steps(self.normed[:padded], tile, matrices, layer.block.activation, self.change)
+                steps += block_waves(self.normed[:padded], tile, matrices, layer.block.activation, self.change)
             last_change = self._add_change(layer.norms.get("after_block"))
-        steps.append(Step(self.tokens, [*last_change, self._norm(self.residual, model.final_norm, self.normed)]))
+        steps.append(Wave(self.tokens, [*last_change, self._norm(self.residual, model.final_norm, self.normed)]))
         self.actions.append(Program(steps).run)
 
     def run(self, embedded: np.ndarray, caches: list[Any]) -> None:
@@ -129,22 +130,22 @@ class _Plan:
             array = mx.contiguous(array.astype(self.model.dtype))
         return np.frombuffer(array, self.new.dtype).reshape(shape)
 
-    def _norm(self, x: np.ndarray, weight: np.ndarray, out: np.ndarray) -> Call:
+    def _norm(self, x: np.ndarray, weight: np.ndarray, out: np.ndarray) -> KernelCall:
         arguments = {"x": x, "weight": weight, "out": out, "width": self.model.hidden, "epsilon": self.model.epsilon}
-        return Call(token_steps.normalize, None, arguments)
+        return KernelCall(token_steps.normalize, None, arguments)
 
-    def _add_change(self, norm: np.ndarray | None) -> list[Call]:
-        add = Call(token_steps.add, None, {"x": self.change, "out": self.residual, "width": self.model.hidden})
+    def _add_change(self, norm: np.ndarray | None) -> list[KernelCall]:
+        add = KernelCall(token_steps.add, None, {"x": self.change, "out": self.residual, "width": self.model.hidden})
         return [add] if norm is None else [self._norm(self.change, norm, self.change), add]
 
-    def _products(self, x: np.ndarray, linears: list[Any], out: np.ndarray) -> list[Step]:
+    def _products(self, x: np.ndarray, linears: list[Any], out: np.ndarray) -> list[Wave]:
         """The results side by side. Each one's padding is overwritten by the next."""
         matrices = [linear.panels for linear in linears]
         tile, padded = tiling(self.tokens, matrices)
         starts = np.cumsum([0, *(matrix.rows for matrix in matrices[:-1])])
-        return product_steps(x[:padded], tile, matrices, [out[:, start:] for start in starts])
+        return product_waves(x[:padded], tile, matrices, [out[:, start:] for start in starts])
 
-    def _attention(self, index: int, layer: Layer, module: Any) -> list[Step]:
+    def _attention(self, index: int, layer: Layer, module: Any) -> list[Wave]:
         *inputs, output = (module[name] for name in layer.projections)
         heads, pairs = self.heads, self.length * self.heads.group
         lanes = heads.isa.lanes * (1 if pairs <= heads.isa.lanes else 2)
@@ -169,10 +170,10 @@ class _Plan:
         spec = heads, layer.rope.partners, "query" in layer.norms
         return [
             *self._products(self.normed, inputs, self.qkv),
-            Step(self.tokens, [Call(token_steps.place_heads, spec, shared | placing)]),
-            Step(
-                self.batch * heads.keys * -(-pairs // lanes),
-                [Call(attention.attend, (heads, lanes), shared | attending)],
+            Wave(self.tokens, [KernelCall(token_steps.place_heads, spec, shared | placing)]),
+            Wave(
+                self.batch * heads.keys * ceil_div(pairs, lanes),
+                [KernelCall(attention.attend, (heads, lanes), shared | attending)],
             ),
             *self._products(self.attended, [output], self.change),
         ]

@@ -32,5 +32,12 @@ def make_report(ours=(1e-3, 2e-3), peer=(2e-3, 6e-3), lengths=(1, 8), name="mode
     workload = Workload("block", name, False, 1000, 2500, ["Q4_K"] * 3, "silu", "float32", entrants, rows)
     machine = {"cpu": "Chip", "cores": "2"}
     return Report(
-        "2027-01-01T00:00:00+00:00", "kopitiam-mlx bench", machine, {"mlx": "1"}, {"threads": "2"}, [], [workload]
+        "2027-01-01T00:00:00+00:00",
+        "kopitiam-mlx bench",
+        machine,
+        {"mlx": "1"},
+        {"threads": "2"},
+        [],
+        [workload],
+        False,
     )

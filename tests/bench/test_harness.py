@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from kopitiam_mlx.bench.contenders import block as contenders
+from kopitiam_mlx.bench import contenders
 from kopitiam_mlx.bench.measure import block_run
 from kopitiam_mlx.bench.render.saving import REPORT_FILES
 from kopitiam_mlx.bench.report.records import read_report

@@ -91,9 +91,9 @@ def test_a_stored_report_of_version_1_opens_whole():
         (lambda text: text[:200], "not valid JSON"),
         (lambda text: "[]", "not a kopitiam-mlx report"),
         (lambda text: text.replace('"version": 1', '"version": 2'), "version is 2"),
-        (lambda text: text.replace('"hidden": 1000, ', ""), "workloads[0] has no hidden"),
-        (lambda text: text.replace('"samples": [', '"samples": [NaN, '), "samples[0] can't be 'nan'"),
-        (lambda text: text.replace('"samples": [', '"samples": [0, '), "not positive"),
+        (lambda text: text.replace('"hidden": 1000, ', ""), "missing required field `hidden` - at `$.workloads[0]`"),
+        (lambda text: text.replace('"samples": [', '"samples": [NaN, '), "samples[0]"),
+        (lambda text: text.replace('"samples": [', '"samples": [0, '), ">= 1e-12"),
         (lambda text: text.replace('"contender": "cpu"', '"contender": "x"'), "isn't among the entrants"),
     ],
 )

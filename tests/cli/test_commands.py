@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends.mlx import operations as stock
+from kopitiam_mlx.backends.mlx import operations
 from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 
 from ..builders import REAL_LAYER, block_tensors, python, random_block, write_block
@@ -105,7 +105,7 @@ def test_verify_names_the_tensor_with_non_finite_scales(cli, tmp_path):
 
 
 def test_verify_fails_on_a_wrong_backend(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(stock, "activate", lambda gate, up, activation: gate * up)
+    monkeypatch.setattr(operations, "activate", lambda gate, up, activation: gate * up)
     status, out, _ = cli("verify", write_block(tmp_path / "m.gguf"), "--backend=mlx")
     assert (status, "over the limit" in out) == (1, True)
 

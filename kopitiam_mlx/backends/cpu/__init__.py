@@ -9,7 +9,7 @@ from ...errors import InputError
 from ...formats.matrix import QuantizedMatrix
 from ..base import Backend, Linear, Planner, RoutedOperation, Weight, always
 from . import instruction_sets
-from .linear import PanelMatrix, block_steps, product_steps
+from .linear import PanelMatrix, block_waves, product_waves
 from .panels import STEP
 from .rows import RowFunction
 from .runtime.bridge import as_matrix, to_numpy, without_gradient
@@ -19,7 +19,7 @@ from .runtime.programs import Program, lock
 class CpuLinear(Linear):
     def __init__(self, matrix: QuantizedMatrix) -> None:
         panels = PanelMatrix(matrix, instruction_sets.chosen())
-        function = RowFunction([panels], lambda x, tile, out: product_steps(x, tile, [panels], [out]))
+        function = RowFunction([panels], lambda x, tile, out: product_waves(x, tile, [panels], [out]))
         super().__init__(matrix, always(function))
         self.panels, self.function = panels, function
 
@@ -60,7 +60,7 @@ class CpuBackend(Backend[CpuLinear]):
 
 
 def _block(matrices: Sequence[PanelMatrix], activation: str) -> RowFunction:
-    return RowFunction(matrices, lambda x, tile, out: block_steps(x, tile, matrices, activation, out))
+    return RowFunction(matrices, lambda x, tile, out: block_waves(x, tile, matrices, activation, out))
 
 
 class Experts:

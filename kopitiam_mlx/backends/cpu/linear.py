@@ -1,4 +1,4 @@
-"""A matrix on the CPU, and the steps that multiply by it."""
+"""A matrix on the CPU, and the waves that multiply by it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +8,13 @@ import numpy as np
 from ...formats.activations import ACTIVATIONS
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
+from ...support.arithmetic import ceil_div, round_up
 from ...support.threads import MAX_THREADS
 from .instruction_sets import InstructionSet
 from .kernels import inputs, products
 from .panels import STEP, Layout, pack, whole_steps
 from .runtime.memory import aligned_zeros, scratch
-from .runtime.programs import Call, Step
+from .runtime.programs import KernelCall, Wave
 
 MAX_TOKENS = 240  # At a time. Bounds scratch memory, and every tile size up to 6, and 8, 10 and 12, divides it.
 PASS_COST = 1.0  # Decoding the weights for one more tile takes about as long as multiplying them by one token.
@@ -39,8 +40,8 @@ class PanelMatrix:
     def _weights(self) -> dict[str, Any]:
         return {"weights": self.records, "records": self.records.shape[1], "scale": self.scale}
 
-    def product(self, x: np.ndarray, tile: int, out: np.ndarray) -> Call:
-        """x: encoded. out: `[tokens, padded rows]`, or `[threads, tokens, 32]` for a call that follows in the step."""
+    def product(self, x: np.ndarray, tile: int, out: np.ndarray) -> KernelCall:
+        """x: encoded. out: `[tokens, padded rows]`, or `[threads, tokens, 32]` for a call that follows in the wave."""
         by_thread = out.ndim == 3
         strides = {
             "task_stride": 0 if by_thread else 4 * STEP,
@@ -48,57 +49,57 @@ class PanelMatrix:
             "token_stride": out.strides[-2],
         }
         operands = {"bias": self.bias, "x": x, "tiles": len(x) // tile, "out": out}
-        return Call(products.product, (self.layout, tile), self._weights | operands | strides)
+        return KernelCall(products.product, (self.layout, tile), self._weights | operands | strides)
 
-    def lookup(self, ids: np.ndarray, out: np.ndarray) -> Step:
-        return Step(len(ids), [Call(products.lookup, self.layout, self._weights | {"ids": ids, "out": out})])
+    def lookup(self, ids: np.ndarray, out: np.ndarray) -> Wave:
+        return Wave(len(ids), [KernelCall(products.lookup, self.layout, self._weights | {"ids": ids, "out": out})])
 
 
 def tiling(tokens: int, matrices: Sequence[PanelMatrix]) -> tuple[int, int]:
     """The cheapest tile size, and the number of tokens once padded to whole tiles."""
     sizes = range(min(matrix.max_tile for matrix in matrices), 0, -1)
-    tile = min(sizes, key=lambda size: -(-tokens // size) * (size + PASS_COST))
-    return tile, -(-tokens // tile) * tile
+    tile = min(sizes, key=lambda size: ceil_div(tokens, size) * (size + PASS_COST))
+    return tile, round_up(tokens, tile)
 
 
-def _encoded(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix]) -> tuple[Step, list[np.ndarray]]:
-    """The step that encodes x once for each encoding that the matrices need, and each matrix's input."""
+def _encoded(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix]) -> tuple[Wave, list[np.ndarray]]:
+    """The wave that encodes x once for each encoding that the matrices need, and each matrix's input."""
     steps = matrices[0].steps
     buffers: dict[inputs.Encoding, np.ndarray] = {}
     for encoding in (matrix.encoding for matrix in matrices):
         if encoding not in buffers:
             buffers[encoding] = scratch(f"input {len(buffers)}", (len(x), steps * encoding.step_bytes), np.uint8)
     calls = [
-        Call(inputs.encode_rows, encoding, {"x": x, "out": out, "steps": steps, "tile": tile})
+        KernelCall(inputs.encode_rows, encoding, {"x": x, "out": out, "steps": steps, "tile": tile})
         for encoding, out in buffers.items()
     ]
-    return Step(len(x), calls), [buffers[matrix.encoding] for matrix in matrices]
+    return Wave(len(x), calls), [buffers[matrix.encoding] for matrix in matrices]
 
 
-def product_steps(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], outs: Sequence[np.ndarray]) -> list[Step]:
+def product_waves(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], outs: Sequence[np.ndarray]) -> list[Wave]:
     """x: float32 `[padded tokens, padded columns]`, times each matrix."""
     encode, encoded = _encoded(x, tile, matrices)
     operands = zip(matrices, encoded, outs, strict=True)
-    return [encode, *(Step(matrix.tasks, [matrix.product(source, tile, out)]) for matrix, source, out in operands)]
+    return [encode, *(Wave(matrix.tasks, [matrix.product(source, tile, out)]) for matrix, source, out in operands)]
 
 
-def block_steps(
+def block_waves(
     x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], activation: str, out: np.ndarray
-) -> list[Step]:
+) -> list[Wave]:
     """The whole block. Each 32 rows of gate and up become a step of down's input while they are still in cache."""
     gate, up, down = matrices
     encode, (gate_input, up_input) = _encoded(x, tile, (gate, up))
-    halves = scratch("gate and up", (MAX_THREADS, 2, -(-len(x) // 32) * 32, STEP))[:, :, : len(x)]
+    halves = scratch("gate and up", (MAX_THREADS, 2, round_up(len(x), 32), STEP))[:, :, : len(x)]
     gated, upped = halves[:, 0], halves[:, 1]
     hidden = scratch("hidden", (len(x), down.steps * down.encoding.step_bytes), np.uint8)
     sizes = {"thread_stride": halves.strides[0], "steps": down.steps, "tokens": len(x), "tile": tile}
     fused = [
         gate.product(gate_input, tile, gated),
         up.product(up_input, tile, upped),
-        Call(
+        KernelCall(
             inputs.encode_gated,
             (down.encoding, ACTIVATIONS[activation]),
             {"gate": gated, "up": upped, "out": hidden} | sizes,
         ),
     ]
-    return [encode, Step(gate.tasks, fused), Step(down.tasks, [down.product(hidden, tile, out)])]
+    return [encode, Wave(gate.tasks, fused), Wave(down.tasks, [down.product(hidden, tile, out)])]

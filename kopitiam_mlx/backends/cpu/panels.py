@@ -14,6 +14,7 @@ from ...formats.form import Coded, Dense, Form, Parts
 from ...formats.loading import load_into
 from ...formats.matrix import QuantizedMatrix
 from ...jit.vectors import I8, I32, Address, Value, concatenated
+from ...support.arithmetic import ceil_div
 from .instruction_sets import InstructionSet
 from .runtime.memory import weight_memory
 
@@ -21,7 +22,7 @@ STEP = 32  # columns in a step, and rows in a task
 
 
 def whole_steps(count: int) -> int:
-    return -(-count // STEP)
+    return ceil_div(count, STEP)
 
 
 @dataclass(frozen=True)

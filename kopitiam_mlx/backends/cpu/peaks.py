@@ -8,7 +8,7 @@ from ...support.threads import thread_count
 from .instruction_sets import InstructionSet
 from .kernels.products import STREAM_AHEAD
 from .runtime.memory import CACHE_LINE, aligned_zeros, weight_memory
-from .runtime.programs import Call, Program, Step
+from .runtime.programs import KernelCall, Program, Wave
 
 _TASK_BYTES = 1 << 18
 _REPEATS = 20_000
@@ -54,8 +54,8 @@ def reading_programs(size: int) -> tuple[list[Program], int]:
     tasks = size // _TASK_BYTES
     data, out = weight_memory((tasks * _TASK_BYTES,), np.uint8), aligned_zeros((tasks * CACHE_LINE,), np.uint8)
     data[:] = 1  # Untouched pages would all be the same page.
-    calls = [Call(read_memory, streams, {"data": data, "out": out}) for streams in (1, 2, 4)]
-    return [Program([Step(tasks, [call])]) for call in calls], data.nbytes
+    calls = [KernelCall(read_memory, streams, {"data": data, "out": out}) for streams in (1, 2, 4)]
+    return [Program([Wave(tasks, [call])]) for call in calls], data.nbytes
 
 
 def multiplying_program(isa: InstructionSet, int8: bool) -> tuple[Program, int]:
@@ -63,4 +63,4 @@ def multiplying_program(isa: InstructionSet, int8: bool) -> tuple[Program, int]:
     tasks = 16 * thread_count()
     data = aligned_zeros((4096 + tasks * _tile(isa, int8) * 4 * isa.panel_rows,), np.uint8)
     operations = 2 * tasks * _REPEATS * 8 * _tile(isa, int8) * isa.panel_rows * (4 if int8 else 1)
-    return Program([Step(tasks, [Call(multiply, (isa, int8), {"data": data})])]), operations
+    return Program([Wave(tasks, [KernelCall(multiply, (isa, int8), {"data": data})])]), operations

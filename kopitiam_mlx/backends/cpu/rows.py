@@ -6,14 +6,15 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ...support.arithmetic import ceil_div
 from .kernels.inputs import convert_rows
 from .linear import MAX_TOKENS, PanelMatrix, tiling
 from .panels import STEP
 from .runtime.bridge import row_bytes, to_numpy, without_gradient
 from .runtime.memory import scratch
-from .runtime.programs import Call, Program, Step, lock
+from .runtime.programs import KernelCall, Program, Wave, lock
 
-MakeSteps = Callable[[np.ndarray, int, np.ndarray], list[Step]]  # from x, the tile size and the output
+MakeWaves = Callable[[np.ndarray, int, np.ndarray], list[Wave]]  # from x, the tile size and the output
 _WHOLE_TILES = 12  # The common tile sizes divide it.
 
 
@@ -27,8 +28,8 @@ class _Prepared(NamedTuple):
 class RowFunction:
     """A function from `[tokens, columns]` to `[tokens, rows]`, with a program for each number of tokens."""
 
-    def __init__(self, matrices: Sequence[PanelMatrix], make_steps: MakeSteps) -> None:
-        self.matrices, self.make_steps = matrices, make_steps
+    def __init__(self, matrices: Sequence[PanelMatrix], make_waves: MakeWaves) -> None:
+        self.matrices, self.make_waves = matrices, make_waves
         self._programs: dict[tuple[int, np.dtype], _Prepared] = {}
 
     def __deepcopy__(self, memo: object) -> "RowFunction":
@@ -55,16 +56,18 @@ class RowFunction:
         first, last = self.matrices[0], self.matrices[-1]
         tile, padded = tiling(tokens, self.matrices)
         x, out = scratch("x", (padded, first.steps * STEP)), scratch("out", (padded, last.tasks * STEP))
-        steps = self.make_steps(x, tile, out)
+        waves = self.make_waves(x, tile, out)
 
-        def converting(source: np.ndarray, target: np.ndarray) -> Step:
+        def converting(source: np.ndarray, target: np.ndarray) -> Wave:
             spec = first.layout.isa, source.dtype.name, target.dtype.name
-            return Step(tokens, [Call(convert_rows, spec, {"x": source, "out": target, "width": source.shape[1]})])
+            return Wave(
+                tokens, [KernelCall(convert_rows, spec, {"x": source, "out": target, "width": source.shape[1]})]
+            )
 
         if dtype == np.float16:  # NumPy and MLX convert it one number at a time.
             half_x, half_out = scratch("half x", x.shape, dtype), scratch("half out", out.shape, dtype)
-            steps, x, out = [converting(half_x, x), *steps, converting(out, half_out)], half_x, half_out
-        return _Prepared(Program(steps), x[:tokens, : first.columns], x[:, first.columns :], out[:tokens, : last.rows])
+            waves, x, out = [converting(half_x, x), *waves, converting(out, half_out)], half_x, half_out
+        return _Prepared(Program(waves), x[:tokens, : first.columns], x[:, first.columns :], out[:tokens, : last.rows])
 
 
 @without_gradient
@@ -87,6 +90,6 @@ def _call(x: mx.array, function: RowFunction) -> mx.array:
 
 def chunks(tokens: int, most: int = MAX_TOKENS) -> Iterator[slice]:
     """Nearly equal runs, in whole tiles, so that no short remainder reads all the weights again."""
-    count = -(-tokens // most)
-    size = min(-(-tokens // (count * _WHOLE_TILES)) * _WHOLE_TILES, most)
+    count = ceil_div(tokens, most)
+    size = min(ceil_div(tokens, count * _WHOLE_TILES) * _WHOLE_TILES, most)
     return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))

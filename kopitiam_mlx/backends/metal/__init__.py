@@ -9,35 +9,36 @@ from ...errors import UnsupportedError
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
 from ..base import Shape
-from ..mlx.operations import Job, StockBackend, StockLinear, is_readable
+from ..mlx import MlxBackend, MlxLinear
+from ..mlx.operations import Stage, is_readable
 from ..mlx.packed import PackedMatrix
 from . import checks, choice, kernels
 from .candidates import CANDIDATES, Plan
 
 
-class MetalLinear(StockLinear):
+class MetalLinear(MlxLinear):
     def rows_at(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
         if ids.size and checks.lookup_passes(self.packed, ids.size, dtype):
             return kernels.lookup(self.packed, ids, dtype)
         return super().rows_at(ids, dtype)
 
 
-class MetalBackend(StockBackend):
+class MetalBackend(MlxBackend):
     name = "metal"
 
     def __init__(self, only: str | None = None) -> None:
         """`only` names the one candidate to use, unchecked, so that the harness can check and time it."""
         self.only = only
 
-    def plan(self, job: Job, x_rows: Shape, tokens: Shape) -> Plan:
-        band = choice.band(job, math.prod(tokens))
+    def plan(self, stage: Stage, x_rows: Shape, tokens: Shape) -> Plan:
+        band = choice.band(stage, math.prod(tokens))
         if not self.only:
-            return choice.chooser.choose(job, band).plan(job, x_rows, tokens)
+            return choice.chooser.choose(stage, band).plan(stage, x_rows, tokens)
         candidate = CANDIDATES[self.only]
-        if not candidate.applies(job, band):
+        if not candidate.applies(stage, band):
             raise UnsupportedError("not for this length, type or dtype")
-        candidate.prepare(job)
-        return candidate.plan(job, x_rows, tokens)
+        candidate.prepare(stage)
+        return candidate.plan(stage, x_rows, tokens)
 
     def hidden_dtype(self, dtype: mx.Dtype) -> mx.Dtype:
         return mx.bfloat16 if dtype == mx.bfloat16 else mx.float32  # They have the same range.

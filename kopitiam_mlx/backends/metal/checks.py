@@ -11,8 +11,9 @@ from ... import reference
 from ...formats.matrix import QuantizedMatrix
 from ...formats.synthetic import random_matrix
 from ...reference import accuracy
+from ...support.arithmetic import round_up
 from ..base import dtype_name
-from ..mlx.operations import SORTED_FROM, Job
+from ..mlx.operations import SORTED_FROM, Stage
 from ..mlx.packed import LEAST_ELEMENTS, STEP, PackedMatrix
 from . import kernels
 from .candidates import STOCK, Candidate
@@ -25,51 +26,51 @@ FLOAT32_LIMIT = 1e-4  # Ten times rounding, so that a fast `exp` can't raise a f
 results: dict[str, str | None] = {}  # for each variant that was checked, what is wrong with it
 
 
-def describe(job: Job) -> str:
+def describe(stage: Stage) -> str:
     types = "+".join(
         matrix.format.name + " scaled" * (matrix.scale is not None) + " with bias" * matrix.biased
-        for matrix in job.matrices
+        for matrix in stage.matrices
     )
-    kind = filter(None, (types, job.activation, "routed" if job.expert_count else ""))
-    return f"{' '.join(kind)} {dtype_name(job.given)}>{dtype_name(job.dtype)}"
+    kind = filter(None, (types, stage.activation, "routed" if stage.expert_count else ""))
+    return f"{' '.join(kind)} {dtype_name(stage.given)}>{dtype_name(stage.dtype)}"
 
 
-def variant_name(candidate: Candidate, job: Job, tokens: int) -> str:
+def variant_name(candidate: Candidate, stage: Stage, tokens: int) -> str:
     if candidate.name == "tile":
-        detail = f" x{-(-tokens // 8) * 8}"
+        detail = f" x{round_up(tokens, 8)}"
     elif candidate.name == "matvec":
-        detail = _few(tokens) if job.expert_count else f" x{tokens}"
+        detail = _few(tokens) if stage.expert_count else f" x{tokens}"
     else:
-        detail = "" if candidate.is_kernel else f" in {dtype_name(candidate.precision(job))}"
-    return f"{candidate.name}{detail} {describe(job)}"
+        detail = "" if candidate.is_kernel else f" in {dtype_name(candidate.precision(stage))}"
+    return f"{candidate.name}{detail} {describe(stage)}"
 
 
 def _few(ids: int) -> str:
     return " (few)" * (ids < LEAST_ELEMENTS)  # They arrive in constant memory, which makes another variant.
 
 
-def passes(candidate: Candidate, job: Job, tokens: int) -> bool:
+def passes(candidate: Candidate, stage: Stage, tokens: int) -> bool:
     """Whether the candidate is right on as many tokens."""
     if candidate is STOCK:
         return True
 
     def error_and_limit() -> tuple[float, float]:
-        count = len(SAMPLE_SHARES) if job.expert_count else 1
-        length = min(tokens, SORTED_FROM + 1 if job.expert_count else kernels.TILE_TOKENS + 1)
-        stacks = _samples(job.matrices, count)
-        sample = replace(job, matrices=tuple(map(PackedMatrix, stacks)), expert_count=job.expert_count and count)
+        count = len(SAMPLE_SHARES) if stage.expert_count else 1
+        length = min(tokens, SORTED_FROM + 1 if stage.expert_count else kernels.TILE_TOKENS + 1)
+        stacks = _samples(stage.matrices, count)
+        sample = replace(stage, matrices=tuple(map(PackedMatrix, stacks)), expert_count=stage.expert_count and count)
         x = random_input(sample, length)
         experts = np.sort(np.random.default_rng(0).choice(count, length, p=SAMPLE_SHARES if count > 1 else None))
         result = candidate.plan(sample, (length,), (length,))(x, *[mx.array(experts, mx.uint32)][: count > 1])
         every = (reference.linear(reference.as_float64(x), stack).reshape(length, count, -1) for stack in stacks)
         expected, *up = (products[np.arange(length), experts] for products in every)
-        expected = getattr(reference, job.activation)(expected) * up[0] if job.activation else expected
-        precision = candidate.precision(job)
+        expected = getattr(reference, stage.activation)(expected) * up[0] if stage.activation else expected
+        precision = candidate.precision(stage)
         tf32 = not candidate.is_kernel and precision == mx.float32 and accuracy.uses_tf32()
-        limit = accuracy.TF32_LIMIT if tf32 else max(_limit(job.dtype), _limit(precision))
+        limit = accuracy.TF32_LIMIT if tf32 else max(_limit(stage.dtype), _limit(precision))
         return accuracy.row_errors(result, expected).max(), limit
 
-    return _checked(variant_name(candidate, job, tokens), error_and_limit)
+    return _checked(variant_name(candidate, stage, tokens), error_and_limit)
 
 
 def lookup_passes(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> bool:
@@ -78,12 +79,14 @@ def lookup_passes(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> bool:
         found = kernels.lookup(PackedMatrix(sample), mx.array(ids), dtype)
         return accuracy.row_errors(found, reference.dequantize(sample)[ids] * sample.scale).max(), _limit(dtype)
 
-    return _checked(f"lookup{_few(count)} {describe(Job((matrix,), None, dtype, dtype))}", error_and_limit)
+    return _checked(f"lookup{_few(count)} {describe(Stage((matrix,), None, dtype, dtype))}", error_and_limit)
 
 
-def random_input(job: Job, tokens: int) -> mx.array:
+def random_input(stage: Stage, tokens: int) -> mx.array:
     """NumPy draws it, so that MLX's random state stays as the user seeded it."""
-    return mx.array(np.random.default_rng(0).standard_normal((tokens, job.matrices[0].columns), np.float32), job.given)
+    return mx.array(
+        np.random.default_rng(0).standard_normal((tokens, stage.matrices[0].columns), np.float32), stage.given
+    )
 
 
 def _limit(dtype: mx.Dtype) -> float:

@@ -16,7 +16,7 @@ from ...support import host
 from ...support.capacity import gpu_can_spare
 from ...support.storage import write_atomically
 from ..base import dtype_name
-from ..mlx.operations import SORTED_FROM, Job
+from ..mlx.operations import SORTED_FROM, Stage
 from . import checks, kernels
 from .candidates import STOCK, Candidate, fitting, untimed_order
 from .timing import Trial
@@ -29,8 +29,8 @@ BUDGET_RENEWS_AFTER = 10.0  # seconds with nothing to choose
 MARGIN = 1.03  # A later candidate must win by this much.
 
 
-def band(job: Job, tokens: int) -> int:
-    bands = ROUTED_BANDS if job.expert_count else BANDS
+def band(stage: Stage, tokens: int) -> int:
+    bands = ROUTED_BANDS if stage.expert_count else BANDS
     return bands[min(bisect.bisect_left(bands, tokens), len(bands) - 1)]
 
 
@@ -43,40 +43,39 @@ class Chooser:
         self._last_use = 0.0
         self._lock = threading.RLock()
 
-    def choose(self, job: Job, tokens: int) -> Candidate:
-        """The best that is right and has room, prepared for this job. `tokens` is a band."""
-        first = job.matrices[0]
-        half = f" or in {dtype_name(job.half)}" if job.half else ""
-        key = (
-            f"{checks.describe(job)}{half} {f'{job.expert_count}x' * bool(job.expert_count)}{job.rows}x{first.columns}"
-        )
-        key = f"{key}, band {tokens}"
+    def choose(self, stage: Stage, tokens: int) -> Candidate:
+        """The best that is right and has room, prepared for this stage. `tokens` is a band."""
+        half = f" or in {dtype_name(stage.half)}" if stage.half else ""
+        shape = "x".join(map(str, filter(None, (stage.expert_count, stage.rows, stage.matrices[0].columns))))
+        key = f"{checks.describe(stage)}{half} {shape}, band {tokens}"
         with self._lock:
             if key not in self._rankings:
-                self._rankings[key] = self._recalled(key, job, tokens) or self._ranked(key, job, tokens)
+                self._rankings[key] = self._recalled(key, stage, tokens) or self._ranked(key, stage, tokens)
             for candidate in self._rankings[key]:
-                if gpu_can_spare(candidate.extra_bytes(job)) and checks.passes(candidate, job, tokens):
-                    candidate.prepare(job)
+                if gpu_can_spare(candidate.extra_bytes(stage)) and checks.passes(candidate, stage, tokens):
+                    candidate.prepare(stage)
                     break
             else:
                 candidate = STOCK  # It expands what it needs in each call.
             self.choices[key] = candidate.name
             return candidate
 
-    def _recalled(self, key: str, job: Job, tokens: int) -> list[Candidate]:
-        saved, usable = self._read().get(key), fitting(job, tokens)
+    def _recalled(self, key: str, stage: Stage, tokens: int) -> list[Candidate]:
+        saved, usable = self._read().get(key), fitting(stage, tokens)
         names = saved if isinstance(saved, list) else []
         return [candidate for name in names for candidate in usable if candidate.name == name]
 
-    def _ranked(self, key: str, job: Job, tokens: int) -> list[Candidate]:
+    def _ranked(self, key: str, stage: Stage, tokens: int) -> list[Candidate]:
         start = time.perf_counter()
         if start - self._last_use > BUDGET_RENEWS_AFTER:
             self._spent = 0.0
-        too_large = job.expert_count and not gpu_can_spare(2 * sum(matrix.nbytes for matrix in job.matrices))
+        too_large = stage.expert_count and not gpu_can_spare(2 * sum(matrix.nbytes for matrix in stage.matrices))
         if self._spent > self.budget or too_large:  # A later run may time this one.
-            ranking = untimed_order(job, tokens)
+            ranking = untimed_order(stage, tokens)
         else:
-            ranking = _fastest_first([c for c in fitting(job, tokens) if checks.passes(c, job, tokens)], job, tokens)
+            ranking = _fastest_first(
+                [c for c in fitting(stage, tokens) if checks.passes(c, stage, tokens)], stage, tokens
+            )
             self._write(self._read() | {key: [candidate.name for candidate in ranking]})
         self._last_use = time.perf_counter()
         self._spent += self._last_use - start
@@ -100,17 +99,17 @@ class Chooser:
             write_atomically(self.path, json.dumps(choices, indent=1))
 
 
-def _fastest_first(candidates: list[Candidate], job: Job, tokens: int) -> list[Candidate]:
+def _fastest_first(candidates: list[Candidate], stage: Stage, tokens: int) -> list[Candidate]:
     if len(candidates) < 2:
         return candidates
-    trial, times = Trial(job, tokens), {}
+    trial, times = Trial(stage, tokens), {}
     for candidate in candidates:
         try:
             times[candidate] = trial.seconds(candidate)
         except (RuntimeError, ValueError) as failure:
             if candidate is STOCK:
                 raise
-            checks.reject(checks.variant_name(candidate, job, tokens), str(failure))
+            checks.reject(checks.variant_name(candidate, stage, tokens), str(failure))
     del trial
     mx.clear_cache()  # Or MLX would keep the copies' memory.
     fastest = min(times.values(), default=0)

@@ -15,8 +15,9 @@ import mlx.core as mx
 
 from ...formats.activations import ACTIVATIONS, Activation
 from ...formats.form import Dense, Form
+from ...support.arithmetic import ceil_div
 from ..base import Shape
-from ..mlx.operations import Job, compiled_for_ever
+from ..mlx.operations import Stage, compiled_for_ever
 from ..mlx.packed import STEP, PackedMatrix
 
 SIMD_WIDTH = 32
@@ -123,7 +124,7 @@ def _short_launcher(*launch: Any) -> Callable[..., mx.array]:
 
 def _plan(
     name: str,
-    job: Job,
+    stage: Stage,
     inputs: Sequence[str],
     shape: Shape,
     groups: tuple[int, int],
@@ -132,58 +133,58 @@ def _plan(
     **tiling: int,
 ) -> Callable[..., mx.array]:
     """A function of the one or two arrays that `inputs` names. `sharing` results are made from each row of x."""
-    matrices, tokens = job.matrices, math.prod(shape[:-1])
+    matrices, tokens = stage.matrices, math.prod(shape[:-1])
     bound = {
         f"{role}_{part}": array
         for role, matrix in zip(("first", "second"), matrices, strict=False)
         for part, array in matrix.buffers.items()
     }
     forms, finishes = tuple(m.form for m in matrices), tuple(("finish" in m.buffers, m.biased) for m in matrices)
-    names, dtypes = ("sizes", *bound, *inputs), (job.given, job.dtype)
-    variant = _Variant(name, names, forms, finishes, job.activation, dtypes, tuple(tiling.items()))
-    sizes = job.rows, matrices[0].padded_columns // STEP, tokens, sharing
+    names, dtypes = ("sizes", *bound, *inputs), (stage.given, stage.dtype)
+    variant = _Variant(name, names, forms, finishes, stage.activation, dtypes, tuple(tiling.items()))
+    sizes = stage.rows, matrices[0].padded_columns // STEP, tokens, sharing
     launcher = _short_launcher if tokens <= TILE_TOKENS else _launcher
     return functools.partial(launcher(variant, shape, sizes, groups, threads), *bound.values())
 
 
 def _plan_product(
-    name: str, job: Job, tokens: Shape, groups: tuple[int, int], threads: int, sharing: int = 1, **tiling: int
+    name: str, stage: Stage, tokens: Shape, groups: tuple[int, int], threads: int, sharing: int = 1, **tiling: int
 ) -> Callable[..., mx.array]:
-    inputs = ("x", "experts") if job.expert_count else ("x",)
-    run = _plan(name, job, inputs, (*tokens, job.rows), groups, threads, sharing, **tiling)
-    if missing := job.matrices[0].padded_columns - job.matrices[0].columns:
+    inputs = ("x", "experts") if stage.expert_count else ("x",)
+    run = _plan(name, stage, inputs, (*tokens, stage.rows), groups, threads, sharing, **tiling)
+    if missing := stage.matrices[0].padded_columns - stage.matrices[0].columns:
         return lambda x, *experts: run(mx.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, missing)]), *experts)
     return run
 
 
-def matvec(job: Job, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
+def matvec(stage: Stage, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
     """For at most MATVEC_TOKENS tokens, or any number of routed ones. The shapes lack their last dimension."""
-    count, per_simdgroup = math.prod(tokens), MATVEC_ROW_SUMS // len(job.matrices)
-    together = 1 if job.expert_count else count
-    groups = -(-job.rows // (per_simdgroup * MATVEC_SIMDGROUPS)), count // together
+    count, per_simdgroup = math.prod(tokens), MATVEC_ROW_SUMS // len(stage.matrices)
+    together = 1 if stage.expert_count else count
+    groups = ceil_div(stage.rows, per_simdgroup * MATVEC_SIMDGROUPS), count // together
     tiling = {"SIMDGROUPS": MATVEC_SIMDGROUPS, "ROWS": per_simdgroup, "TOKENS": together}
     sharing = count // math.prod(x_rows)
-    return _plan_product("matvec", job, tokens, groups, SIMD_WIDTH * MATVEC_SIMDGROUPS, sharing, **tiling)
+    return _plan_product("matvec", stage, tokens, groups, SIMD_WIDTH * MATVEC_SIMDGROUPS, sharing, **tiling)
 
 
-def tile(job: Job, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
+def tile(stage: Stage, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
     """For at most TILE_TOKENS tokens."""
-    rows = TILE_ROW_SUMS // len(job.matrices)
-    tiling = {"SIMDGROUPS": TILE_SIMDGROUPS, "ROW_TILES": rows // 8, "TOKEN_TILES": -(-math.prod(tokens) // 8)}
-    return _plan_product("tile", job, tokens, (-(-job.rows // rows), 1), SIMD_WIDTH * TILE_SIMDGROUPS, **tiling)
+    rows = TILE_ROW_SUMS // len(stage.matrices)
+    tiling = {"SIMDGROUPS": TILE_SIMDGROUPS, "ROW_TILES": rows // 8, "TOKEN_TILES": ceil_div(math.prod(tokens), 8)}
+    return _plan_product("tile", stage, tokens, (ceil_div(stage.rows, rows), 1), SIMD_WIDTH * TILE_SIMDGROUPS, **tiling)
 
 
-def gemm(job: Job, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
+def gemm(stage: Stage, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
     """For any number of tokens. Routed ones must be sorted by expert, each with its own row of x."""
-    rows = GEMM_ROW_SUMS // len(job.matrices)
-    groups = -(-job.rows // rows), job.expert_count or -(-math.prod(tokens) // GEMM_TOKENS)
-    return _plan_product("gemm", job, tokens, groups, GEMM_THREADS)
+    rows = GEMM_ROW_SUMS // len(stage.matrices)
+    groups = ceil_div(stage.rows, rows), stage.expert_count or ceil_div(math.prod(tokens), GEMM_TOKENS)
+    return _plan_product("gemm", stage, tokens, groups, GEMM_THREADS)
 
 
 def lookup(matrix: PackedMatrix, ids: mx.array, dtype: mx.Dtype) -> mx.array:
     """The rows `W[ids] * scale`, as `[len(ids), columns]`."""
     columns = matrix.padded_columns
-    groups = -(-columns // (STEP * SIMD_WIDTH)), len(ids)
-    run = _plan("dequantize", Job((matrix,), None, dtype, dtype), ("ids",), (len(ids), columns), groups, SIMD_WIDTH)
+    groups = ceil_div(columns, STEP * SIMD_WIDTH), len(ids)
+    run = _plan("dequantize", Stage((matrix,), None, dtype, dtype), ("ids",), (len(ids), columns), groups, SIMD_WIDTH)
     rows = run(ids.astype(mx.uint32))
     return rows if columns == matrix.columns else rows[:, : matrix.columns]

@@ -1,1 +1,114 @@
-"""The `mlx` backend, and the layout that it shares with `metal`."""
+"""The `mlx` backend: MLX's own operations, which are right on every device. The Metal backend builds on it."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from ...formats.matrix import QuantizedMatrix
+from ..base import PLANS_KEPT, Backend, Linear, Operation, Planner, RoutedOperation, Shape, Weight
+from . import slabs
+from .operations import SORTED_FROM, Stage, activate, plan
+from .packed import PackedMatrix, affine_bytes
+
+
+class MlxLinear(Linear):
+    def __init__(self, matrix: QuantizedMatrix, backend: "MlxBackend") -> None:
+        packed = PackedMatrix(matrix)
+        super().__init__(matrix, functools.partial(backend.plan_product, packed))
+        self.packed = packed
+
+    def lookup(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+        return self.rows_at(ids.flatten(), dtype).reshape(*ids.shape, self.packed.columns)
+
+    def rows_at(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+        return slabs.lookup(self.packed, ids, dtype)
+
+
+class MlxBackend(Backend[MlxLinear]):
+    """Every product is in float32. The Metal backend changes that, and how a stage is planned."""
+
+    name = "mlx"
+
+    def plan(self, stage: Stage, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
+        """`x_rows` and `tokens` are the shapes of x and of the result, less their last dimensions."""
+        for matrix in stage.matrices:
+            matrix.keep_affine(mx.float32)
+        return plan(stage, mx.float32, tokens)
+
+    def hidden_dtype(self, dtype: mx.Dtype) -> mx.Dtype:
+        """Of `gate * up`, which may pass float16's range when the output doesn't."""
+        return mx.float32
+
+    def half(self, matrices: Sequence[PackedMatrix], dtype: mx.Dtype, in_block: bool) -> mx.Dtype | None:
+        return None
+
+    def held_bytes(self, matrix: QuantizedMatrix) -> int:
+        return matrix.loaded_bytes + affine_bytes(matrix.format.form, matrix.shape, mx.float32)
+
+    def linear(self, matrix: QuantizedMatrix) -> MlxLinear:
+        return MlxLinear(matrix, self)
+
+    def plan_product(self, matrix: PackedMatrix, shape: Shape, dtype: mx.Dtype) -> Operation:
+        return self.plan(
+            Stage((matrix,), None, dtype, dtype, self.half([matrix], dtype, False)), shape[:-1], shape[:-1]
+        )
+
+    def block(self, gate: MlxLinear, up: MlxLinear, down: MlxLinear, activation: str) -> Planner:
+        def planner(shape: Shape, dtype: mx.Dtype) -> Operation:
+            gated, narrow = self._plan_block(matrices, activation, dtype, shape[:-1], shape[:-1])
+            return lambda x: narrow(gated(x))
+
+        matrices = gate.packed, up.packed, down.packed
+        return planner
+
+    def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
+        matrices = tuple(map(PackedMatrix, stacks))
+
+        @functools.lru_cache(PLANS_KEPT)
+        def planner(choices: Shape, dtype: mx.Dtype) -> RoutedOperation:
+            sorts = math.prod(choices) >= SORTED_FROM
+            shapes = [(math.prod(choices),)] * 2 if sorts else [(*choices[:-1], 1), choices]
+            gated, narrow = self._plan_block(matrices, activation, dtype, shapes[0], shapes[1], count)
+
+            def run(x: mx.array, experts: mx.array) -> mx.array:
+                return narrow(gated(x, experts), experts)
+
+            return functools.partial(_by_expert, run) if sorts else lambda x, ids: run(mx.expand_dims(x, -2), ids)
+
+        return lambda x, experts: planner(experts.shape, x.dtype)(x, mx.stop_gradient(experts).astype(mx.uint32))
+
+    def _plan_block(
+        self,
+        matrices: tuple[PackedMatrix, ...],
+        activation: str,
+        dtype: mx.Dtype,
+        x_rows: Shape,
+        tokens: Shape,
+        expert_count: int | None = None,
+    ) -> tuple[Callable[..., mx.array], Callable[..., mx.array]]:
+        """The block is two stages: `activation(gate(x)) * up(x)`, and down."""
+        hidden, widening, down = self.hidden_dtype(dtype), matrices[:2], matrices[2:]
+        gated = Stage(widening, activation, dtype, hidden, self.half(widening, dtype, True), expert_count)
+        narrowing = Stage(down, None, hidden, dtype, self.half(down, dtype, True), expert_count)
+        return self.plan(gated, x_rows, tokens), self.plan(narrowing, tokens, tokens)
+
+    def run_once(self, x: mx.array, weights: Sequence[Weight], activation: str) -> mx.array:
+        if not any(isinstance(weight, mx.array) for weight in weights):
+            linears = list(map(self.loaded, weights))  # type: ignore[arg-type]
+            return self.block(linears[0], linears[1], linears[2], activation)(x.shape, x.dtype)(x)
+
+        def projection(weight: Weight) -> Operation:
+            return (lambda x: x @ weight.T) if isinstance(weight, mx.array) else self.loaded(weight)
+
+        gate, up, down = map(projection, weights)
+        wide = x.astype(mx.float32)
+        return down(activate(gate(wide), up(wide), activation)).astype(x.dtype)
+
+
+def _by_expert(block: RoutedOperation, x: mx.array, experts: mx.array) -> mx.array:
+    """Run the choices in the order of their experts, so that each expert's weights are read once for many tokens."""
+    order = mx.argsort(experts.flatten())
+    results = block(x.reshape(-1, x.shape[-1])[order // experts.shape[-1]], experts.flatten()[order])
+    return results[mx.argsort(order)].reshape(*experts.shape, -1)

@@ -13,6 +13,7 @@ from ...formats.form import E2M1_DOUBLED, Coded, Dense, Form, Parts, scale_table
 from ...formats.loading import load_into
 from ...formats.matrix import QuantizedMatrix
 from ...jit.vectors import I8, I16, I32, I64, Address, Value, interleaved
+from ...support.arithmetic import round_up
 from ..base import FLOAT_DTYPES
 
 STEP = 32  # Dense rows are padded to whole steps. Coded rows are whole already.
@@ -29,7 +30,7 @@ class PackedMatrix:
     def __init__(self, matrix: QuantizedMatrix) -> None:
         self.format, self.form = matrix.format, matrix.format.form
         self.rows, self.columns = matrix.shape
-        self.padded_columns = -(-self.columns // STEP) * STEP
+        self.padded_columns = round_up(self.columns, STEP)
         self.biased = matrix.bias is not None
         self.scale = None if matrix.scale == 1 else mx.array(matrix.scale, mx.float32)
         self.bias = None if matrix.bias is None else mx.array(matrix.bias)

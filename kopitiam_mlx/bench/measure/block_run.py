@@ -13,8 +13,9 @@ from ... import reference
 from ...errors import UnsupportedError
 from ...formats.matrix import BlockWeights, QuantizedMatrix
 from ...reference import accuracy
+from ...support.arithmetic import ceil_div
 from ...support.progress import Reporter
-from ..contenders.block import CONTENDERS, Call, Contender
+from ..contenders import CONTENDERS, Contender, TimedCall
 from ..hardware import limits
 from ..report.records import Entrant, Result, Row, Workload
 from .fitting import copy_count
@@ -77,7 +78,7 @@ class _Runner:
         return self.seconds[known] * length / known
 
 
-def evaluated(call: Call) -> Any:
+def evaluated(call: TimedCall) -> Any:
     result = call()
     if isinstance(result, mx.array):
         mx.eval(result)
@@ -161,7 +162,7 @@ class BlockRun:
                 runner.seconds[length] = min(result.samples)
         return row
 
-    def _subjects(self, runner: _Runner, calls: list[Call], result: Result) -> list[Subject]:
+    def _subjects(self, runner: _Runner, calls: list[TimedCall], result: Result) -> list[Subject]:
         rotation = itertools.cycle(calls)
         latency = Subject(lambda: evaluated(next(rotation)), samples=result.samples)
         if self.sampler.seconds(latency.run) > SHORT_SECONDS:
@@ -175,7 +176,7 @@ class BlockRun:
 
     def _too_slow(self, length: int) -> dict[str, float]:
         """Climb to this length by factors of 8, leaving behind whoever is forecast to be far too slow."""
-        rungs = sorted({-(-length // 8**power) for power in range(1, 8)})
+        rungs = sorted({ceil_div(length, 8**power) for power in range(1, 8)})
         climbing, left = list(self._runners), {}
         for rung, following in itertools.pairwise([*rungs, length]):
             for runner in climbing:

@@ -27,7 +27,7 @@ from ...support.capacity import require_memory
 from ...support.progress import Reporter
 from ...support.text import byte_size
 from ...support.threads import thread_count
-from ..contenders import block as contenders
+from .. import contenders
 from ..hardware import machine
 from ..report.records import Report, Workload
 from ..workloads import synthetic
@@ -53,7 +53,7 @@ class Request:
     rotate: bool = True
 
 
-Job = Callable[[Report, Reporter], None]
+Measurement = Callable[[Report, Reporter], None]
 
 
 def public_name(model: str) -> str:
@@ -63,7 +63,7 @@ def public_name(model: str) -> str:
 
 def measure(request: Request, command: str, progress: Reporter) -> Report:
     """Everything that can be refused is refused first. After Ctrl-C, the report holds the rows that were finished."""
-    jobs = list(_model_jobs(request) if request.whole_model else _block_jobs(request))
+    measurements = list(_model_measurements(request) if request.whole_model else _block_measurements(request))
     settings = {
         "threads": str(thread_count()),
         "precision": f"{request.precision:.1%}",
@@ -71,12 +71,12 @@ def measure(request: Request, command: str, progress: Reporter) -> Report:
         "rotation": byte_size(machine.rotation_bytes()) if request.rotate and not request.whole_model else "off",
     }
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    report = Report(created, command, machine.describe(), machine.versions(), settings, machine.notes())
+    report = Report(created, command, machine.describe(), machine.versions(), settings, machine.notes(), [], False)
     choice.chooser.budget = math.inf  # Time the choices that a user ends up with, not the ones of a first run.
     try:
         with threadpoolctl.threadpool_limits(thread_count(), "blas"):
-            for index, job in enumerate(jobs):
-                job(report, lambda doing, done: progress(doing, (index + done) / len(jobs)))  # noqa: B023
+            for index, measurement in enumerate(measurements):
+                measurement(report, lambda doing, done: progress(doing, (index + done) / len(measurements)))  # noqa: B023
                 gc.collect()
                 mx.clear_cache()
     except KeyboardInterrupt:
@@ -85,8 +85,11 @@ def measure(request: Request, command: str, progress: Reporter) -> Report:
 
 
 def _on_synthetic_file(
-    architecture: str, tensors: Mapping[str, synthetic.Tensor], metadata: dict[str, Any], job: Callable[..., None]
-) -> Job:
+    architecture: str,
+    tensors: Mapping[str, synthetic.Tensor],
+    metadata: dict[str, Any],
+    measurement: Callable[..., None],
+) -> Measurement:
     size = sum(tensor.nbytes for tensor in tensors.values())
     if size > shutil.disk_usage(tempfile.gettempdir()).free:
         raise UnsupportedError(f"the synthetic file needs {byte_size(size)} of disk; set TMPDIR to a folder with room")
@@ -94,7 +97,7 @@ def _on_synthetic_file(
     def run(report: Report, progress: Reporter) -> None:
         progress("writing a synthetic GGUF file", 0)
         with tempfile.TemporaryDirectory(prefix="kopitiam-") as folder:
-            job(
+            measurement(
                 synthetic.write_gguf(Path(folder) / "synthetic.gguf", architecture, tensors, metadata), report, progress
             )
 
@@ -105,11 +108,11 @@ def _workload(
     kind: Any, name: str, request: Request, block: BlockWeights, types: list[str], dtype: mx.Dtype
 ) -> Workload:
     return Workload(
-        kind, name, request.model is None, block.hidden, block.ffn, types, block.activation, dtype_name(dtype)
+        kind, name, request.model is None, block.hidden, block.ffn, types, block.activation, dtype_name(dtype), [], []
     )
 
 
-def _block_jobs(request: Request) -> Iterator[Job]:
+def _block_measurements(request: Request) -> Iterator[Measurement]:
     names = contenders.select(request.contenders, list(contenders.CONTENDERS))
     dtype = FLOAT_DTYPES[request.dtype or ("float16" if host.current.gpu_is_default() else "float32")]
 
@@ -152,7 +155,7 @@ def _block_jobs(request: Request) -> Iterator[Job]:
             )
 
 
-def _model_jobs(request: Request) -> Iterator[Job]:
+def _model_measurements(request: Request) -> Iterator[Measurement]:
     require_extra("mlx_lm", "llm", "--whole-model")
     from ...models.description import describe
     from .model_run import MODEL_CONTENDERS, fit_model, measure_model

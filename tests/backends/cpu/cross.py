@@ -83,8 +83,8 @@ def _owner(array):
 class EmulatedProgram:
     """Stands in for `Program`: copies the arguments' memory to a file, and runs two Arm threads on that."""
 
-    def __init__(self, steps):
-        self.calls = [(step, call) for step in steps for call in step.calls]
+    def __init__(self, waves):
+        self.calls = [(wave, call) for wave in waves for call in wave.calls]
 
     def run(self):
         arrays = [value for _, call in self.calls for value in call.arguments.values() if isinstance(value, np.ndarray)]
@@ -110,12 +110,12 @@ class EmulatedProgram:
         )
         header[scheduler.THREADS] = 2
         header[scheduler.MAILBOX_WORDS :][:3] = IMAGE_ADDRESS + np.array([0, 8 * first_row, header.nbytes])
-        for row, (step, call) in zip(header[first_row:].reshape(len(self.calls), -1), self.calls, strict=True):
+        for row, (wave, call) in zip(header[first_row:].reshape(len(self.calls), -1), self.calls, strict=True):
             arguments = {name: moved(value) for name, value in call.arguments.items()}
             words = [
                 variants.index(call[:2]),
-                len(step.calls),
-                step.tasks,
+                len(wave.calls),
+                wave.tasks,
                 *argument_words(call._replace(arguments=arguments)),
             ]
             row[: len(words)] = words

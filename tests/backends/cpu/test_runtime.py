@@ -35,9 +35,9 @@ def test_results_do_not_depend_on_threads_or_on_other_rows():
 def test_calls_from_several_threads_are_safe():
     blocks = [km.GatedMLP(random_block(hidden=32 * size, ffn=256), "cpu") for size in (2, 3, 4)]
 
-    def run(job):
-        block = blocks[job % 3]
-        return np.array(block(normal(1 + job % 4, block.weights.hidden, seed=job)))
+    def run(stage):
+        block = blocks[stage % 3]
+        return np.array(block(normal(1 + stage % 4, block.weights.hidden, seed=stage)))
 
     with ThreadPoolExecutor(6) as pool:
         assert all(map(np.array_equal, list(pool.map(run, range(600))), map(run, range(600))))

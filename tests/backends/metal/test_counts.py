@@ -4,7 +4,7 @@ import pytest
 
 from bench import metal_counts
 from kopitiam_mlx.backends.metal import candidates
-from kopitiam_mlx.backends.mlx.operations import Job
+from kopitiam_mlx.backends.mlx.operations import Stage
 from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.formats.synthetic import random_matrix
 
@@ -21,8 +21,8 @@ def test_the_targets_are_met_and_the_manual_has_these_counts():
 
 
 def test_the_kernels_counted_are_our_first_choices():
-    job = Job((PackedMatrix(random_matrix("Q6_K", (8, 256))),), None, None, None)
-    assert {n: candidates.untimed_order(job, n)[0].name for n in metal_counts.KERNELS} == metal_counts.KERNELS
+    stage = Stage((PackedMatrix(random_matrix("Q6_K", (8, 256))),), None, None, None)
+    assert {n: candidates.untimed_order(stage, n)[0].name for n in metal_counts.KERNELS} == metal_counts.KERNELS
 
 
 def test_one_threadgroup_stands_for_all():

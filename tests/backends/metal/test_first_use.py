@@ -8,7 +8,8 @@ import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, choice, kernels, timing
-from kopitiam_mlx.backends.mlx.operations import Job, StockBackend
+from kopitiam_mlx.backends.mlx import MlxBackend
+from kopitiam_mlx.backends.mlx.operations import Stage
 from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.support import capacity, host
@@ -187,11 +188,11 @@ def test_the_mlx_backend_counts_its_scales_before_it_loads(monkeypatch):
 @pytest.mark.parametrize("experts", [None, 64])
 def test_timed_calls_wait_for_each_other_and_read_no_weight_twice(gpu, monkeypatch, experts):
     matrix = PackedMatrix(random_matrix("Q4_0", (128, 64)))
-    trial, calls = timing.Trial(Job((matrix,), None, mx.float32, mx.float32, None, experts), 8), []
+    trial, calls = timing.Trial(Stage((matrix,), None, mx.float32, mx.float32, None, experts), 8), []
 
-    def plan(job, *shapes):
+    def plan(stage, *shapes):
         def run(x, *chosen):
-            address = np.asarray(job.matrices[0].codes).ctypes.data
+            address = np.asarray(stage.matrices[0].codes).ctypes.data
             calls.append((len(graphs.dispatches(x)), {(address, e) for e in (chosen[0].tolist() if chosen else [0])}))
             return -x
 
@@ -256,7 +257,7 @@ def test_a_long_call_has_the_right_gradient(gpu, name, types):
 
 def test_a_routed_prompt_has_the_right_gradient(gpu):
     stacks, x = [random_matrix("Q4_0", (128, 64), seed) for seed in range(3)], normal(64, 64)
-    blocks = [backend.experts(stacks, 2, "silu") for backend in (MetalBackend("gemm"), StockBackend())]
+    blocks = [backend.experts(stacks, 2, "silu") for backend in (MetalBackend("gemm"), MlxBackend())]
     experts = mx.arange(64)[:, None] % 2
     found, wanted = (mx.grad(lambda x, block=block: mx.square(block(x, experts)).sum()) for block in blocks)
     assert worst_error(found(x), wanted(x)) < 1e-4

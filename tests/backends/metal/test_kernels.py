@@ -8,7 +8,7 @@ import kopitiam_mlx as km
 from kopitiam_mlx.backends import get_backend
 from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, kernels
 from kopitiam_mlx.backends.mlx import slabs
-from kopitiam_mlx.backends.mlx.operations import Job
+from kopitiam_mlx.backends.mlx.operations import Stage
 from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.formats.matrix import BlockWeights
 from kopitiam_mlx.formats.synthetic import random_matrix
@@ -25,8 +25,8 @@ LENGTHS = {"matvec": 2, "tile": 11, "gemm": 37, "dequant": 33, "dequant16": 33, 
 def gated_error(kernel, first, second, activation, x):
     """Ragged: no tile divides 37 rows, and the 40 steps end part of the way round matvec's and tile's loops."""
     gate, up = random_matrix(first, (37, 1280), 1), random_matrix(second, (37, 1280), 2)
-    job = Job((PackedMatrix(gate), PackedMatrix(up)), activation, x.dtype, mx.float32)
-    result = kernel(job, x.shape[:-1], x.shape[:-1])(x)
+    stage = Stage((PackedMatrix(gate), PackedMatrix(up)), activation, x.dtype, mx.float32)
+    result = kernel(stage, x.shape[:-1], x.shape[:-1])(x)
     x = km.reference.as_float64(x)
     return worst_error(
         result, getattr(km.reference, activation)(km.reference.linear(x, gate)) * km.reference.linear(x, up)
@@ -169,9 +169,9 @@ def test_a_broken_kernel_is_caught_here_and_by_its_first_use_check(simulator, mo
     weights = BlockWeights(gate, up, random_matrix("F32", (columns, 21)))
     with pytest.raises((AssertionError, KernelFault)):
         assert_right(km.GatedMLP(weights, MetalBackend(candidate)), normal(LENGTHS[candidate], columns))
-    job = Job((PackedMatrix(gate), PackedMatrix(up)), "silu", mx.float32, mx.float32)
+    stage = Stage((PackedMatrix(gate), PackedMatrix(up)), "silu", mx.float32, mx.float32)
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        assert not checks.passes(candidates.CANDIDATES[candidate], job, LENGTHS[candidate])
+        assert not checks.passes(candidates.CANDIDATES[candidate], stage, LENGTHS[candidate])
 
 
 @pytest.mark.parametrize("breakage", ROUTED_BREAKAGES)
@@ -181,6 +181,6 @@ def test_broken_routing_is_caught_here_and_by_its_first_use_check(simulator, mon
     tokens = 60 if candidate == "gemm" else 3
     with pytest.raises((AssertionError, KernelFault)):
         assert routed_error(MetalBackend(candidate), "Q4_0", tokens) < 1
-    job = Job((PackedMatrix(random_matrix("Q4_0", (64, 64))),), None, mx.float32, mx.float32, expert_count=4)
+    stage = Stage((PackedMatrix(random_matrix("Q4_0", (64, 64))),), None, mx.float32, mx.float32, expert_count=4)
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        assert not checks.passes(candidates.CANDIDATES[candidate], job, 2 * tokens)
+        assert not checks.passes(candidates.CANDIDATES[candidate], stage, 2 * tokens)

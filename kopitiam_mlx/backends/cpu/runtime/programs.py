@@ -17,26 +17,26 @@ from .memory import aligned_zeros
 lock = threading.RLock()
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: Kernel
     spec: Hashable
     arguments: dict[str, Any]  # arrays for addresses, and numbers
 
 
-class Step(NamedTuple):
-    """For each task, one thread makes these calls in order. A step starts when the one before it has ended."""
+class Wave(NamedTuple):
+    """For each task, one thread makes these calls in order. A wave starts when the one before it has ended."""
 
     tasks: int
-    calls: Sequence[Call]
+    calls: Sequence[KernelCall]
 
 
 class Program:
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.steps = steps  # Keeps alive the arrays that the rows point to.
-        self._rows = np.zeros((sum(len(step.calls) for step in steps), scheduler.ROW_WORDS), np.int64)
-        calls = ((step, call) for step in steps for call in step.calls)
-        for row, (step, call) in zip(self._rows, calls, strict=True):
-            words = [compiled(call.kernel, call.spec).address, len(step.calls), step.tasks, *argument_words(call)]
+    def __init__(self, waves: Sequence[Wave]) -> None:
+        self.waves = waves  # Keeps alive the arrays that the rows point to.
+        self._rows = np.zeros((sum(len(wave.calls) for wave in waves), scheduler.ROW_WORDS), np.int64)
+        calls = ((wave, call) for wave in waves for call in wave.calls)
+        for row, (wave, call) in zip(self._rows, calls, strict=True):
+            words = [compiled(call.kernel, call.spec).address, len(wave.calls), wave.tasks, *argument_words(call)]
             row[: len(words)] = words
         start = self._rows.ctypes.data
         self._bounds = np.array([_pool.mailbox.ctypes.data, start, start + self._rows.nbytes], np.int64)
@@ -48,7 +48,7 @@ class Program:
         self._lead(self._address, 0, 0)
 
 
-def argument_words(call: Call) -> list[int]:
+def argument_words(call: KernelCall) -> list[int]:
     words = []
     for name, kind in parameters(call.kernel).items():
         value = call.arguments[name]

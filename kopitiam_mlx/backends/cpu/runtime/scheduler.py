@@ -1,6 +1,6 @@
 """The native side of the thread pool: kernels that hand out a program's tasks.
 
-The caller publishes one step at a time, and works on it too. Each thread has its own run of the tasks, which keeps
+The caller publishes one wave at a time, and works on it too. Each thread has its own run of the tasks, which keeps
 its reads of the weights in one stream, and helps with the others' runs when that is done. A run is one word, and a
 task is claimed by swapping it, so a worker that was paused for any length of time can only claim a task that is due.
 """
@@ -11,11 +11,11 @@ from ....jit.vectors import I32, Address, Code, Value, Variable
 from ....support.threads import MAX_THREADS
 from ..instruction_sets import InstructionSet
 
-# A program has one row of words for each call. A step's first row also says how many calls and tasks it has.
+# A program has one row of words for each call. A wave's first row also says how many calls and tasks it has.
 ENTRY, CALLS, TASKS, ARGUMENTS, ROW_WORDS = 0, 1, 2, 3, 32
 # The mailbox, in words. What different threads write lies on different cache lines.
 LINE_WORDS = 16
-THREADS, ROW, STEPS, FINISHED, RUNS = 0, 1, 2, LINE_WORDS, 2 * LINE_WORDS
+THREADS, ROW, WAVES, FINISHED, RUNS = 0, 1, 2, LINE_WORDS, 2 * LINE_WORDS
 MAILBOX_WORDS = RUNS + MAX_THREADS * LINE_WORDS
 
 LINGER_NS = 300_000  # Long enough to stay awake between the calls of one model, since waking takes 50 us or more.
@@ -39,7 +39,7 @@ def lead(
             (mailbox + 8 * ROW).store(row)
             with code.range(threads) as owner:
                 _run_of(mailbox, owner).release(tasks * (owner + 1) // threads << 32 | tasks * owner // threads)
-            (mailbox + 8 * STEPS).release(mailbox.word(STEPS) + 1)
+            (mailbox + 8 * WAVES).release(mailbox.word(WAVES) + 1)
             _take_tasks(code, mailbox, thread)
             spins = Variable(code, code.integer(0))
             with code.loop() as stop_waiting_if:
@@ -49,14 +49,14 @@ def lead(
 
 
 def follow(code: Code, isa: InstructionSet, task: Value, thread: Value, *, mailbox: Address) -> None:
-    """Work on steps as they appear, and return when none has for a while."""
+    """Work on waves as they appear, and return when none has for a while."""
     seen, spins = Variable(code, code.integer(0)), Variable(code, code.integer(0))
     deadline = Variable(code, _now(code) + LINGER_NS)
     with code.loop() as leave_if:
         leave_if(thread >= (mailbox + 8 * THREADS).acquire())
-        steps = (mailbox + 8 * STEPS).acquire()
-        with code.when(steps > seen.value):
-            seen.value = steps
+        waves = (mailbox + 8 * WAVES).acquire()
+        with code.when(waves > seen.value):
+            seen.value = waves
             _take_tasks(code, mailbox, thread)
             spins.value, deadline.value = code.integer(0), _now(code) + LINGER_NS
         leave_if(_now(code) > deadline.value)
