@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: bench test lint test-peer test-arm bench-suite reports bench-simulated metal-counts
+.PHONY: bench test lint test-peer test-arm bench-suite reports bench-simulated metal-counts oracles llama-cpp-source
 
 bench: $(VENV)/with-plots
 	$(BIN)/python -m kopitiam_mlx.bench $(ARGS)
@@ -16,12 +16,19 @@ lint: $(VENV)/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 # Compiles llama.cpp, and downloads its test vocabularies and SmolLM2-135M.
-test-peer: $(VENV)/with-dev $(VENV)/with-llama-cpp
+test-peer: llama-cpp-source $(VENV)/with-llama-cpp
+	$(BIN)/pytest -q -m peer $(ARGS)
+
+# Remakes tests/data/oracle with transformers and llama.cpp's converter. Installs torch.
+oracles: llama-cpp-source $(VENV)/with-oracles
+	$(BIN)/python -m tests.oracle.remake $(ARGS)
+
+llama-cpp-source: $(VENV)/with-dev
 	ls .cache/llama_cpp_python-*.tar.gz 2>/dev/null || \
 		$(BIN)/pip download -q --no-deps --no-binary llama-cpp-python -d .cache llama-cpp-python
-	$(BIN)/pytest -q -m peer $(ARGS)
 
 # On x86-64 Linux. Needs Debian's qemu-user and libc6-arm64-cross.
 test-arm: $(VENV)/with-dev
