@@ -1,16 +1,19 @@
 """The gated feed-forward block: `down(silu(gate(x)) * up(x))`."""
 
+import functools
 from typing import Any
 
 import mlx.core as mx
 
 from .backends import get_backend
-from .backends.base import Backend, Planned, always, as_mlx, checked_plan
+from .backends.base import Backend, Planned, always, as_mlx, called_in_turn, checked_plan
 from .files.blocks import load_weights
 from .files.model import ModelPath
 from .formats.activations import checked_activation
 from .formats.matrix import BlockWeights, QuantizedMatrix, check_block_shapes
 from .support.capacity import require_memory
+
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class GatedMLP(Planned):
@@ -23,10 +26,30 @@ class GatedMLP(Planned):
         runner = get_backend(backend)
         needed = sum(map(runner.held_bytes, weights.matrices))
         require_memory(needed, f"the block with {weights.down.name}", "use a smaller quantization")
-        gate, up, down = map(runner.linear, weights.matrices)
-        super().__init__(runner.block(gate, up, down, weights.activation), weights.hidden, weights.hidden)
-        self.weights, self.backend = weights, runner.name
-        self.gate_proj, self.up_proj, self.down_proj = gate, up, down
+        super().__init__()
+        self.weights, self.backend, self._runner = weights, runner.name, runner
+        self.gate_proj, self.up_proj, self.down_proj = map(runner.linear, weights.matrices)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        self._follow_projections(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self._follow_projections(name)
+
+    def _follow_projections(self, changed: str) -> None:
+        """The backend runs its own three as one operation. If one is wrapped, the block calls them."""
+        projections: list[Any] = [getattr(self, name, None) for name in _PROJECTIONS]
+        if changed not in _PROJECTIONS or any(projection is None for projection in projections):
+            return
+        (gate, up, down), weights = projections, self.weights
+        if all(type(projection) is self._runner.linear_type for projection in projections):
+            check_block_shapes(*(projection.source.shape for projection in projections))
+            planner = self._runner.block(gate, up, down, weights.activation)
+        else:
+            planner = always(functools.partial(called_in_turn, gate, up, down, weights.activation))
+        self.follow(planner, weights.hidden, weights.hidden)
 
     @classmethod
     def from_gguf(

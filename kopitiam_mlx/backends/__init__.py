@@ -4,6 +4,7 @@ from typing import Any
 
 from ..errors import InputError, UnsupportedError
 from ..support import host
+from ..support.forks import refuse_if_forked
 from .base import Backend
 
 
@@ -14,6 +15,7 @@ def default_backend() -> str:
 
 
 def get_backend(name: str | Backend[Any]) -> Backend[Any]:
+    refuse_if_forked()
     if isinstance(name, Backend):
         return name
     name = default_backend() if name == "auto" else name

@@ -8,9 +8,12 @@ from typing import Generic, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 
 from ..errors import InputError
+from ..formats.activations import ACTIVATIONS
 from ..formats.matrix import QuantizedMatrix, check_input_shape
+from ..support.forks import refuse_if_forked
 
 Shape = tuple[int, ...]
 # From `[..., columns]`, not empty, to `[..., rows]` in the same dtype.
@@ -40,6 +43,22 @@ def checked_plan(planner: Planner, columns: int, rows: int, shape: Shape, dtype:
     return planner(shape, dtype) if all(shape) else lambda x: mx.zeros((*shape[:-1], rows), dtype)
 
 
+def activate(gate: mx.array, up: mx.array, activation: str) -> mx.array:
+    linear, cubic = ACTIVATIONS[activation]
+    return gate * mx.sigmoid(gate * (linear + cubic * gate * gate) if cubic else gate) * up
+
+
+def called_in_turn(gate: Operation, up: Operation, down: Operation, activation: str, x: mx.array) -> mx.array:
+    """The block on any three functions."""
+    wide = x.astype(mx.float32)
+    return down(activate(gate(wide), up(wide), activation)).astype(x.dtype)
+
+
+def check_ids(ids: np.ndarray, count: int) -> None:
+    if ids.size and not 0 <= ids.min() <= ids.max() < count:
+        raise InputError(f"token ids run from {ids.min()} to {ids.max()}, but the vocabulary has only {count:,}")
+
+
 def as_mlx(value: object, name: str) -> mx.array:
     try:
         return mx.array(value)  # type: ignore[arg-type]
@@ -50,11 +69,11 @@ def as_mlx(value: object, name: str) -> mx.array:
 class Planned(nn.Module):
     """A module from `[..., columns]` to `[..., rows]` that keeps its latest plans."""
 
-    def __init__(self, planner: Planner, columns: int, rows: int) -> None:
-        super().__init__()
+    def follow(self, planner: Planner, columns: int, rows: int) -> None:
         self.plan = functools.lru_cache(PLANS_KEPT)(functools.partial(checked_plan, planner, columns, rows))
 
     def __call__(self, x: mx.array) -> mx.array:
+        refuse_if_forked()
         if type(x) is not mx.array:
             x = as_mlx(x, "x")
         return self.plan(x.shape, x.dtype)(x)
@@ -64,7 +83,8 @@ class Linear(Planned):
     """One matrix in a backend's layout. Calling it gives `(x @ W.T) * scale + bias` in x's dtype."""
 
     def __init__(self, matrix: QuantizedMatrix, planner: Planner) -> None:
-        super().__init__(planner, matrix.shape[1], matrix.shape[0])
+        super().__init__()
+        self.follow(planner, matrix.shape[1], matrix.shape[0])
         self.source = matrix
 
     def __deepcopy__(self, memo: object) -> "Linear":
@@ -83,6 +103,8 @@ L = TypeVar("L", bound=Linear)
 
 class Backend(abc.ABC, Generic[L]):
     name: str
+    linear_type: type[L]
+    is_lazy = False  # whether its operations only extend MLX's graph
 
     @abc.abstractmethod
     def linear(self, matrix: QuantizedMatrix) -> L: ...

@@ -1,4 +1,4 @@
-"""Every block of a model on one backend, against the reference, as plain data."""
+"""Every block of a model on one backend against the reference, and every other tensor for damage."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,9 @@ from .. import reference
 from ..backends.base import Backend
 from ..errors import KopitiamError
 from ..files.blocks import Blocks
+from ..files.model import type_name
 from ..formats.matrix import BlockWeights, QuantizedMatrix
+from ..formats.types import FORMATS_BY_ID
 from ..mlp import GatedMLP
 from ..reference import accuracy
 from ..support.progress import Reporter
@@ -27,6 +29,7 @@ class BlockCheck:
     error: float | None = None  # of the worst row; None if it isn't finite or wasn't measured
     limit: float | None = None
     problems: list[str] = field(default_factory=list)
+    tensors: list[str] = field(default_factory=list)  # whose weights it has read
 
 
 def verify_blocks(blocks: Blocks, backend: Backend, dtype: mx.Dtype, report: Reporter) -> list[BlockCheck]:
@@ -40,6 +43,23 @@ def verify_blocks(blocks: Blocks, backend: Backend, dtype: mx.Dtype, report: Rep
     return checks
 
 
+def other_tensors(blocks: Blocks, checks: Sequence[BlockCheck], report: Reporter) -> tuple[list[str], list[str]]:
+    """What is wrong with the tensors that no block has covered, and those that can't be read."""
+    model, covered = blocks.model, {name for check in checks for name in check.tensors}
+    others = [tensor for name, tensor in model.tensors.items() if name not in covered and all(tensor.shape)]
+    problems, unread = [], []
+    for index, tensor in enumerate(others):
+        report(tensor.name, index / len(others))
+        if tensor.type_id not in FORMATS_BY_ID:
+            unread.append(f"{tensor.name} wasn't read, because its type is {type_name(tensor.type_id)}.")
+            continue
+        shape = math.prod(tensor.shape[:-1]), tensor.shape[-1]
+        problems += _non_finite(
+            QuantizedMatrix(tensor.name, model.format_of(tensor), shape, tensor.file, tensor.offset)
+        )
+    return problems, unread
+
+
 def worst_error(block: GatedMLP, dtype: mx.Dtype, lengths: Sequence[int], seed: int = 0) -> float:
     """Of any row at any of the lengths, on random input. Infinite if the result or the reference isn't finite."""
     weights = block.weights
@@ -50,6 +70,7 @@ def worst_error(block: GatedMLP, dtype: mx.Dtype, lengths: Sequence[int], seed: 
 
 def _verify(check: BlockCheck, weights: BlockWeights, backend: Backend, dtype: mx.Dtype) -> None:
     check.types, check.limit = weights.type_names, accuracy.error_limit(weights, dtype, backend.name)
+    check.tensors = list(dict.fromkeys(matrix.name for matrix in weights.matrices))
     error = worst_error(GatedMLP(weights, backend), dtype, LENGTHS, seed=check.layer)
     if not math.isfinite(error):
         check.problems += [problem for matrix in weights.matrices for problem in _non_finite(matrix)]

@@ -77,14 +77,15 @@ def opening(arguments: argparse.Namespace) -> list[dict[str, str]]:
 def stream_reply(replier: Any, prompt: list[int]) -> str:
     """The reply goes to standard output, and its speed to standard error."""
     parts = []
-    for response in replier.reply(prompt):
-        parts.append(response.text)
-        print(printable(response.text, keep="\n\t") if sys.stdout.isatty() else response.text, end="", flush=True)
+    for piece in replier.reply(prompt):
+        parts.append(piece.text)
+        print(printable(piece.text, keep="\n\t") if sys.stdout.isatty() else piece.text, end="", flush=True)
     print(flush=True)
+    # The first token comes with the prompt.
+    rate = f"{(piece.tokens - 1) / piece.seconds:.1f}" if piece.tokens > 1 else "0.0"
     print(
-        f"[prompt: {response.prompt_tokens} tokens, {response.prompt_tps:.1f} tokens/s; "
-        f"reply: {response.generation_tokens} tokens, {response.generation_tps:.1f} tokens/s"
-        f"{'; cut at the limit' * (response.finish_reason == 'length')}]",
+        f"[prompt: {piece.prompt_tokens} tokens, {piece.prompt_tokens / piece.prompt_seconds:.1f} tokens/s; "
+        f"reply: {piece.tokens} tokens, {rate} tokens/s{'; cut at the limit' * piece.is_cut}]",
         file=sys.stderr,
     )
     return "".join(parts)

@@ -1,4 +1,4 @@
-"""Check every layer on this machine's backend against the float64 reference."""
+"""Check every layer on this machine's backend against the float64 reference, and every tensor for damage."""
 
 import argparse
 import dataclasses
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from ..backends import get_backend
     from ..backends.base import FLOAT_DTYPES
-    from ..checks.verification import verify_blocks
+    from ..checks.verification import other_tensors, verify_blocks
     from ..files.blocks import Blocks
     from ..files.model import open_model
     from ..reference import accuracy
@@ -39,9 +39,11 @@ def run(arguments: argparse.Namespace) -> int:
     }
     with progress_bar() as progress:
         checks = verify_blocks(blocks, backend, FLOAT_DTYPES[summary["dtype"]], progress)
+        damaged, unread = other_tensors(blocks, checks, progress)
     misses = [check for check in checks if check.problems]
     notes = [accuracy.TF32_NOTE] if backend.name != "cpu" and accuracy.uses_tf32() else []
-    data = summary | {"ok": not misses, "notes": notes, "blocks": [dataclasses.asdict(check) for check in checks]}
+    notes, ok = [*notes, *unread], not misses and not damaged
+    data = summary | {"ok": ok, "notes": notes, "damaged": damaged, "blocks": list(map(dataclasses.asdict, checks))}
     if not options.emit_json(arguments.json, data):
         rows = []
         for layer, group in itertools.groupby(checks, lambda check: check.layer):
@@ -62,7 +64,14 @@ def run(arguments: argparse.Namespace) -> int:
         for check in misses:
             where = f"Layer {check.layer}" + ("" if check.expert is None else f", expert {check.expert}")
             console.print(plain(f"{where}: {'; '.join(check.problems)}", "red"))
+        for problem in damaged:
+            console.print(plain(problem, "red"))
         total = counted(len(checks), "block")
         verdict = f"{len(misses)} of {total} missed" if misses else f"All {total} matched the reference"
-        console.print(*map(plain, notes), "", plain(f"{verdict} on the {backend.name} backend.", "bold"), sep="\n")
-    return options.MISS if misses else 0
+        others = f", and {counted(len(damaged), 'other tensor')} {'is' if len(damaged) == 1 else 'are'} damaged" * bool(
+            damaged
+        )
+        console.print(
+            *map(plain, notes), "", plain(f"{verdict} on the {backend.name} backend{others}.", "bold"), sep="\n"
+        )
+    return 0 if ok else options.MISS

@@ -1,15 +1,29 @@
 """Generating replies, keeping the cache from one turn of a chat to the next."""
 
+import contextlib
 import itertools
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import mlx_lm
-from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from ..errors import InputError, UnsupportedError
+from ..models.sequences import new_sequence
 from .prompts import reply_room
+from .tokens import generate_tokens
+
+
+class Piece(NamedTuple):
+    """One token of a reply, the text that it completes, and the figures so far."""
+
+    token: int
+    text: str
+    is_cut: bool  # whether the reply ends here, at its limit
+    prompt_tokens: int  # that had to be run
+    prompt_seconds: float
+    tokens: int
+    seconds: float
 
 
 class Replier:
@@ -21,8 +35,8 @@ class Replier:
         self._processors = make_logits_processors(
             repetition_penalty=None if repetition_penalty == 1 else repetition_penalty
         )
-        self._cache = make_prompt_cache(model)
-        self._cached: list[int] = []
+        self._sequence = new_sequence(model)
+        self._seen: list[int] = []
 
     def encode_text(self, text: str) -> list[int]:
         bos = self.tokenizer.bos_token
@@ -36,18 +50,23 @@ class Replier:
         except Exception as error:  # A template is a program from the file, and can raise anything.
             raise InputError(f"the file's chat template failed on this chat: {error}") from error
 
-    def reply(self, prompt: list[int]) -> Iterator[Any]:
-        """mlx-lm's responses. Only the part of the prompt that isn't in the cache is run."""
-        room = reply_room(len(prompt), self.model.description.context, self.max_tokens)
-        matches = (cached == new for cached, new in zip(self._cached, prompt[:-1], strict=False))
-        kept = sum(itertools.takewhile(bool, matches))
-        if kept and can_trim_prompt_cache(self._cache):
-            trim_prompt_cache(self._cache, self._cache[0].offset - kept)
-        else:
-            self._cache, kept = make_prompt_cache(self.model), 0
-        self._cached = []  # If the prompt is interrupted, what the cache holds is unknown.
-        options = {"sampler": self._sampler, "logits_processors": self._processors, "prompt_cache": self._cache}
-        for response in mlx_lm.stream_generate(self.model, self.tokenizer, prompt[kept:], room, **options):
-            self._cached = self._cached or list(prompt)
-            self._cached.append(response.token)
-            yield response
+    def reply(self, prompt: list[int]) -> Iterator[Piece]:
+        """Only the part of the prompt that isn't in the cache is run."""
+        room, sequence = reply_room(len(prompt), self.model.description.context, self.max_tokens), self._sequence
+        self.model.runner.check_ids(prompt)
+        matches = (seen == new for seen, new in zip(self._seen, prompt[:-1], strict=False))
+        sequence.go_back_to(min(sum(itertools.takewhile(bool, matches)), sequence.length))
+        self._seen, new, detokenizer = list(prompt), len(prompt) - sequence.length, self.tokenizer.detokenizer
+        start = first = time.perf_counter()
+        with contextlib.closing(generate_tokens(sequence, prompt, room, self._sampler, self._processors)) as tokens:
+            for count, token in enumerate(tokens, 1):
+                first = time.perf_counter() if count == 1 else first
+                self._seen.append(token)
+                if not (ends := token in self.tokenizer.eos_token_ids):
+                    detokenizer.add_token(token)
+                if is_last := ends or count == room:
+                    detokenizer.finalize()
+                figures = new, first - start, count, time.perf_counter() - first
+                yield Piece(token, detokenizer.last_segment, is_last and not ends, *figures)
+                if is_last:
+                    return

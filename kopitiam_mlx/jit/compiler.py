@@ -4,24 +4,27 @@ A kernel is `def kernel(code, spec, task, thread, *, name: Address | Value | Flo
 time. The keyword arguments arrive at run time, as a table of 64-bit words.
 """
 
+import contextlib
 import functools
 import hashlib
 import inspect
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import numba
 from llvmlite import ir
-from numba.core import codegen
+from numba.core import caching, codegen
 from numba.extending import intrinsic
 
-from .vectors import F32, I32, Address, Code, Value
+from ..support.storage import write_atomically
+from .vectors import F32, I32, I64, Address, Code, Value
 
 Kernel = Callable[..., None]
 Float = Annotated[Value, "float32"]
+Rest = Annotated[Address, "rest"]  # The last argument may be a list of words, which the kernel sees as a table.
 
 
 @functools.cache
@@ -38,7 +41,19 @@ def emit(builder: ir.IRBuilder, kernel: Kernel, spec: Hashable, words: list[ir.V
     for index, (name, kind) in enumerate(parameters(kernel).items()):
         word = code.address(table).word(index)
         arguments[name] = code.address(word) if kind is Address else word.to(I32).view(F32) if kind is Float else word
+        if kind is Rest:
+            arguments[name] = code.address(table + 8 * index)
     kernel(code, spec, task, thread, **arguments)
+
+
+def call(entry: Value, kernel: Kernel, task: Value, thread: Value, **arguments: Value | Address) -> None:
+    """From one kernel, call a compiled variant of another, whose address is `entry`."""
+    table = entry.code.stack(8 * len(arguments))
+    for index, name in enumerate(parameters(kernel)):
+        value = arguments[name]
+        word = value.as_word() if isinstance(value, Address) else value
+        (table + 8 * index).store(word.view(I32).to(I64) if word.element == F32 else word)
+    entry.code.call_kernel(entry, table.as_word(), task, thread)
 
 
 def _entry(arguments: int, task: int, thread: int) -> None:
@@ -62,14 +77,36 @@ def compiled(kernel: Kernel, spec: Hashable) -> Any:
 
     # Numba names cache files after the function. A name for each variant, source and CPU means that processes
     # which share a cache can only ever write the same code to a file.
-    identity = repr((spec, _source_digest(), sorted(cpu_features()), _cpu_name()))
+    identity = repr((kernel.__module__, spec, _source_digest(), sorted(cpu_features()), _cpu_name()))
     name = f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     entry = types.FunctionType(_entry.__code__, {"body": body, "__name__": __name__}, name)
     entry.__qualname__ = name
     try:
-        return numba.cfunc(signature, cache=True)(entry)
-    except Exception:  # No folder is writable, or the cached file is damaged. Any other fault will recur here.
+        with _checked_cache(entry):
+            return numba.cfunc(signature, cache=True)(entry)
+    except Exception:  # No folder is writable. Any other fault will recur here.
         return numba.cfunc(signature)(entry)
+
+
+@contextlib.contextmanager
+def _checked_cache(entry: Any) -> Iterator[None]:
+    """Numba runs whatever machine code its files hold. They are removed unless they match their digest."""
+    folder = Path(caching.FunctionCache(entry).cache_path)
+    record = folder / f"{entry.__name__}.{sys.implementation.cache_tag}.sha256"
+
+    def files() -> list[Path]:
+        return sorted(folder.glob(f"*.{entry.__name__}-*.py{sys.version_info[0]}{sys.version_info[1]}*.nb[ic]"))
+
+    def digest(paths: list[Path]) -> bytes:
+        return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest().encode()
+
+    found, recorded = files(), record.read_bytes() if record.exists() else b""
+    if digest(found) != recorded:
+        for path in found:
+            path.unlink(missing_ok=True)
+    yield
+    if (current := digest(files())) != recorded:
+        write_atomically(record, current.decode())
 
 
 def _cpu_name() -> str:
@@ -89,7 +126,9 @@ def cpu_features() -> frozenset[str]:
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parents[1]
-    sources = (path for folder in ("jit", "formats", "backends") for path in sorted((package / folder).rglob("*.py")))
+    sources = (
+        path for folder in ("jit", "formats", "graph", "backends") for path in sorted((package / folder).rglob("*.py"))
+    )
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -14,7 +14,7 @@ def load(
     """A model and its tokenizer for `mlx_lm.generate` and its relatives, from one GGUF file and its shards.
 
     `dtype` is that of the activations and the cache; each architecture has a safe default. `context` lowers the
-    model's context length, which also selects Phi-3's short RoPE factors if it is within their range.
+    model's context length.
     """
     require_extra("mlx_lm", "llm", "running a whole model")
     from .description import describe

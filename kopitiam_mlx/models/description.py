@@ -10,8 +10,9 @@ from ..errors import InputError
 from ..files.blocks import Blocks
 from ..files.model import ModelFile
 from ..formats.matrix import BlockWeights, QuantizedMatrix
+from ..graph.nodes import Rope
 from .architectures import ARCHITECTURES, Architecture
-from .rope import Rope, read_rope, window_rope
+from .rope import read_rope, window_rope
 from .settings import Settings
 
 MAX_HEAD_SIZE = 1024

@@ -13,9 +13,11 @@ from ..backends.base import Backend, Linear, RoutedOperation
 from ..mlp import GatedMLP
 from ..support.capacity import require_memory
 from ..support.progress import progress_bar
+from .adapter import adapted
 from .description import Description, Layer
 from .quick_children import speed_up
 from .rope import MlxRope
+from .runner import Runner
 
 
 class Embedding(nn.Module):
@@ -30,6 +32,13 @@ class Embedding(nn.Module):
         return self.rows(x)
 
 
+class Float32Norm(nn.RMSNorm):
+    """For the CPU, whose programs work in float32 whatever the cache's dtype."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return super().__call__(x).astype(x.dtype)
+
+
 class GatedExperts(nn.Module):
     """Stands in for mlx-lm's `SwitchGLU`: the gated block of each expert that a token chose."""
 
@@ -41,31 +50,27 @@ class GatedExperts(nn.Module):
         return self.operation(x, experts)
 
 
-def build_model(description: Description, backend: str | Backend[Any]) -> Any:
-    runner = get_backend(backend)
-    require_memory(sum(map(runner.held_bytes, description.matrices)), description.name, "use a smaller quantization")
-    if runner.name == "cpu":
-        from .cpu_model import on_cpu
-
-        model = mlx_lm_model(description, on_cpu)
-    else:
-        model = mlx_lm_model(description)
+def build_model(description: Description, name: str | Backend[Any]) -> Any:
+    backend = get_backend(name)
+    require_memory(sum(map(backend.held_bytes, description.matrices)), description.name, "use a smaller quantization")
+    model = mlx_lm_model(description, adapted)
     with progress_bar() as report:
-        model.model.embed_tokens = Embedding(runner.linear(description.embedding), description.dtype)
+        model.model.embed_tokens = Embedding(backend.linear(description.embedding), description.dtype)
         for index, (module, layer) in enumerate(zip(model.model.layers, description.layers, strict=True)):
             report(f"loading layer {index}", index / len(description.layers))
-            _fill_layer(module, layer, description, runner)
-        model.model.norm = _norm(description.final_norm, description)
+            _fill_layer(module, layer, description, backend)
+        model.model.norm = _norm(description.final_norm, description, backend)
         if description.output:
-            model.lm_head = runner.linear(description.output)
+            model.lm_head = backend.linear(description.output)
         else:
             model.pop("lm_head", None)
             model.tie_word_embeddings = True
-    model.description = description
+    model.description, model.runner = description, Runner(description, backend)
     model.eval()
-    if runner.name == "metal":
+    if backend.name == "metal":
         # One token's graph, never evaluated. Generation's stages then have the first claim on time and memory.
         model(mx.zeros((1, 1), mx.uint32))
+    model.runner.program(model)
     return model
 
 
@@ -107,27 +112,27 @@ def _config(description: Description) -> dict[str, Any]:
     return config
 
 
-def _fill_layer(module: Any, layer: Layer, description: Description, runner: Backend[Any]) -> None:
+def _fill_layer(module: Any, layer: Layer, description: Description, backend: Backend[Any]) -> None:
     for role, weight in layer.norms.items():
         *parents, name = description.architecture.norms[role][1].split(".")
-        setattr(functools.reduce(getattr, parents, module), name, _norm(weight, description))
+        setattr(functools.reduce(getattr, parents, module), name, _norm(weight, description, backend))
     attention = module.self_attn
     for name, matrix in layer.projections.items():
-        setattr(attention, name, runner.linear(matrix))
-    attention.rope = MlxRope(layer.rope, description.dtype)
+        setattr(attention, name, backend.linear(matrix))
+    attention.rope = MlxRope(layer.rope, description.dtype, not backend.is_lazy)
     attention.scale, attention.head_dim = description.attention_scale, description.head_size
     if layer.routing:
-        module.mlp.gate = runner.linear(layer.routing.router)
+        module.mlp.gate = backend.linear(layer.routing.router)
         module.mlp.switch_mlp = GatedExperts(
-            runner.experts(layer.stacks, layer.routing.experts, layer.block.activation)
+            backend.experts(layer.stacks, layer.routing.experts, layer.block.activation)
         )
     else:
-        module.mlp = GatedMLP(layer.block, runner)
+        module.mlp = GatedMLP(layer.block, backend)
     speed_up(module)
 
 
-def _norm(weight: Any, description: Description) -> nn.Module:
+def _norm(weight: Any, description: Description, backend: Backend[Any]) -> nn.Module:
     """A plain RMS norm for Gemma too: the weights in its files already include the 1 that mlx-lm would add."""
-    norm = nn.RMSNorm(len(weight), description.epsilon)
-    norm.weight = mx.array(weight, description.dtype)
+    norm = (nn.RMSNorm if backend.is_lazy else Float32Norm)(len(weight), description.epsilon)
+    norm.weight = mx.array(weight, description.dtype if backend.is_lazy else mx.float32)
     return norm

@@ -1,56 +1,57 @@
-"""Rotary position embedding, with every kind of scaling reduced to a period for each pair and one magnitude."""
+"""Reading a file's RoPE, and applying it in mlx-lm's layers."""
 
+import contextlib
+import contextvars
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 import numpy as np
 
+from ..graph import tracing
+from ..graph.nodes import Rope
 from .settings import Settings
 
+_is_long: contextvars.ContextVar[Sequence[bool]] = contextvars.ContextVar("is_long", default=(True,))
 
-@dataclass(frozen=True, eq=False)
-class Rope:
-    periods: np.ndarray  # Pair `i` turns by `position / periods[i]` radians.
-    adjacent_pairs: bool
-    head_size: int
-    magnitude: float = 1.0
 
-    @property
-    def pairs(self) -> np.ndarray:
-        """`[2, pairs]`: where each pair's two elements are in a head."""
-        places = np.arange(2 * len(self.periods))
-        return places.reshape(-1, 2).T if self.adjacent_pairs else places.reshape(2, -1)
-
-    @property
-    def partners(self) -> tuple[int, ...]:
-        partners = np.arange(self.head_size)
-        partners[self.pairs] = self.pairs[::-1]
-        return tuple(partners.tolist())
-
-    def fill(self, factors: np.ndarray, positions: np.ndarray) -> None:
-        """factors: `[tokens, 2, head_size]`, such that a head turns into `head * first + head[partners] * second`."""
-        angles, (first, second) = positions[:, None] / self.periods, self.pairs
-        factors[:] = [[1], [0]]
-        factors[:, 0, first] = factors[:, 0, second] = np.cos(angles) * self.magnitude
-        factors[:, 1, second] = sines = np.sin(angles) * self.magnitude
-        factors[:, 1, first] = -sines
+@contextlib.contextmanager
+def with_long_factors(is_long: Sequence[bool]) -> Iterator[None]:
+    """For each row of the batch, whether LongRoPE gives it the long factors."""
+    earlier = _is_long.set(is_long)
+    try:
+        yield
+    finally:
+        _is_long.reset(earlier)
 
 
 class MlxRope:
     """Stands in for the `rope` of mlx-lm's attention modules."""
 
-    def __init__(self, rope: Rope, dtype: mx.Dtype) -> None:
-        self._dims, self._adjacent = 2 * len(rope.periods), rope.adjacent_pairs
-        self._periods = mx.array(rope.periods, mx.float32)
+    def __init__(self, rope: Rope, dtype: mx.Dtype, may_be_traced: bool) -> None:
+        self._rope, self._dims, self._may_be_traced = rope, 2 * len(rope.periods), may_be_traced
+        self._periods, self._long_periods = (
+            None if periods is None else mx.array(periods, mx.float32) for periods in (rope.periods, rope.long_periods)
+        )
         magnitudes = np.where(np.arange(rope.head_size) < self._dims, rope.magnitude, 1)
         self._magnitudes = None if rope.magnitude == 1 else mx.array(magnitudes, dtype)
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
+        if self._may_be_traced and tracing.is_tracing():
+            return tracing.mark(
+                "rope", [x, mx.array(offset) if isinstance(offset, int) else offset], x.shape, self._rope
+            )
         x = x if self._magnitudes is None else x * self._magnitudes
-        return mx.fast.rope(
-            x, self._dims, traditional=self._adjacent, base=None, scale=1.0, offset=offset, freqs=self._periods
-        )
+        if self._long_periods is None or not any(is_long := _is_long.get()):
+            return self._turned(x, offset, self._periods)
+        long = self._turned(x, offset, self._long_periods)
+        if all(is_long):
+            return long
+        return mx.where(mx.array(list(is_long))[:, None, None, None], long, self._turned(x, offset, self._periods))
+
+    def _turned(self, x: mx.array, offset: int | mx.array, periods: mx.array | None) -> mx.array:
+        adjacent = self._rope.adjacent_pairs
+        return mx.fast.rope(x, self._dims, traditional=adjacent, base=None, scale=1.0, offset=offset, freqs=periods)
 
 
 def _plain_periods(base: float, dims: int) -> np.ndarray:
@@ -70,12 +71,12 @@ def read_rope(settings: Settings, head_size: int, adjacent_pairs: bool, context:
         raise file.error(f"RoPE turns {dims} dimensions, which doesn't suit heads of {head_size}")
     base = settings.positive("rope.freq_base", float, 10_000.0)
     trained = settings.positive("rope.scaling.original_context_length", int, settings.positive("context_length", int))
-    periods = _plain_periods(base, dims)
+    periods = _plain_periods(base, dims)[None]  # and then LongRoPE's long ones, if the context can reach them
     if settings.has_tensor("rope_freqs.weight"):
         periods *= settings.vector("rope_freqs.weight", dims // 2)
     elif settings.has_tensor("rope_factors_long.weight"):
-        short, long = (settings.vector(f"rope_factors_{kind}.weight", dims // 2) for kind in ("short", "long"))
-        periods *= long if context > trained else short
+        factors = [settings.vector(f"rope_factors_{kind}.weight", dims // 2) for kind in ("short", "long")]
+        periods = periods * factors[: 1 + (context > trained)]
 
     kind = settings.get("rope.scaling.type", str, "linear")
     factor = settings.get("rope.scaling.factor", float, settings.get("rope.scale_linear", float, 0.0)) or 1.0
@@ -96,4 +97,5 @@ def read_rope(settings: Settings, head_size: int, adjacent_pairs: bool, context:
         magnitude *= 1 + 0.1 * math.log(max(factor, 1))
     elif kind != "none":
         periods *= factor
-    return Rope(periods, adjacent_pairs, head_size, magnitude)
+    long = (periods[1], trained) if len(periods) > 1 else (None, None)
+    return Rope(periods[0], adjacent_pairs, head_size, magnitude, *long)

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 from ..files.model import ModelFile
+from .adapter import tool_parser_name
 
 MAX_MERGED_LENGTH = 512  # Real pieces are far shorter, and trying every split costs the square of the length.
 _SPACE = "\u2581"
@@ -167,7 +168,7 @@ def _chat_template(file: ModelFile, bos: str | None) -> str | None:
 
 
 def _tool_calling(tokenizer: Any) -> dict[str, Any]:
-    if (name := tokenizer_utils._infer_tool_parser(tokenizer)) is None:
+    if (name := tool_parser_name(tokenizer)) is None:
         return {}
     parser = importlib.import_module(f"mlx_lm.tool_parsers.{name}")
     return {

@@ -14,12 +14,13 @@ from http.server import ThreadingHTTPServer
 from typing import Any
 from urllib.parse import urlsplit
 
-import mlx.core as mx
 from mlx_lm import server
 from mlx_lm.models.cache import LRUPromptCache
 
 from ..engine.prompts import reply_room
-from ..errors import InputError
+from ..errors import InputError, ModelFileError
+from ..models.adapter import server_bases
+from ..models.logits import non_finite_error
 
 MAX_BODY_BYTES = 16 << 20
 MAX_STOP_CHARACTERS = 4096
@@ -55,25 +56,28 @@ class _OneModel(server.ModelProvider):
         return self.model, self.tokenizer
 
 
-class _Generator(server.ResponseGenerator):
-    def _run_generate(self) -> None:
-        try:
-            super()._run_generate()
-        finally:
-            # Otherwise MLX frees this thread's state after `join` returns, and aborts if Python is exiting by then.
-            mx.clear_streams()
+_BaseGenerator, _BaseHandler = server_bases()
 
-    def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
-        tokenized = super()._tokenize(tokenizer, request, args)
-        args.max_tokens = reply_room(len(tokenized[0]), self.model_provider.model.description.context, args.max_tokens)
-        return tokenized
+
+class _Generator(_BaseGenerator):  # type: ignore[misc,valid-type]
+    def on_prompt(self, prompt: list[int], options: Any) -> None:
+        options.max_tokens = reply_room(len(prompt), self.model_provider.model.description.context, options.max_tokens)
+
+    def generate(self, *arguments: Any, **options: Any) -> tuple[Any, Iterator[Any]]:
+        def finite(response: Any) -> Any:
+            if math.isnan(response.logprob):
+                raise non_finite_error()
+            return response
+
+        context, responses = super().generate(*arguments, **options)
+        return context, map(finite, responses)
 
 
 class _Refusal(Exception):
     """A status and a message."""
 
 
-class _Handler(server.APIHandler):
+class _Handler(_BaseHandler):  # type: ignore[misc,valid-type]
     timeout = 120  # seconds of silence from a client
 
     @property
@@ -107,6 +111,12 @@ class _Handler(server.APIHandler):
             super().do_POST()
         except _Refusal as refusal:
             self._reply_error(*refusal.args)
+        except ModelFileError as error:
+            if self.stream:  # Its status has been sent.
+                self.wfile.write(f"data: {json.dumps({'error': {'message': str(error)}})}\n\n".encode())
+            else:
+                self._headers_buffer: list[bytes] = []  # http.server's: a status that hasn't been sent yet
+                self._reply_error(500, str(error))
         except (RecursionError, OverflowError, TypeError, ValueError) as error:
             self._reply_error(400, f"the body isn't a usable request: {error}")
 
@@ -148,13 +158,12 @@ class _Handler(server.APIHandler):
         _require(isinstance(self.body.get("prompt"), str), "prompt must be text")
         return super().handle_text_completions()
 
-    def _set_completion_headers(self, status_code: int = 200) -> None:
+    def on_status(self, status_code: int) -> None:
         """Takes over mlx-lm's error replies, whose shape OpenAI's clients can't read a message from."""
         if self.command == "POST" and status_code >= 400:
             cause = sys.exception()
             # It also answers 404 when a prompt is refused, taking that for a model that wasn't found.
             raise _Refusal(400 if cause else status_code, str(cause or HTTPStatus(status_code).phrase))
-        super()._set_completion_headers(status_code)
 
     def handle_models_request(self) -> None:
         model = {"id": self.provider.model_key, "object": "model", "created": self.created, "owned_by": "local"}
@@ -166,7 +175,7 @@ class _Handler(server.APIHandler):
         self._reply(status, {"error": {"message": message, "type": "invalid_request_error"}})
 
     def _reply(self, status: int, body: dict[str, Any]) -> None:
-        super()._set_completion_headers(status)
+        self.start_json(status)
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
 

@@ -4,10 +4,10 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
-from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
+from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache, trim_prompt_cache
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends.cpu import CpuLinear
+from kopitiam_mlx.backends.cpu.lowering.section import Section
 from kopitiam_mlx.engine.replies import Replier
 from kopitiam_mlx.support import capacity
 
@@ -62,10 +62,9 @@ def test_a_prompt_of_several_chunks_with_a_window(tmp_path):
 def test_a_head_size_that_the_cpu_program_cannot_take_still_runs(tmp_path, monkeypatch):
     monkeypatch.setitem(VARIANTS, "llama", ("llama", 20, {}))
     path = write_tiny(tmp_path, "llama")
-    assert (
-        worst_error(cached_logits(km.load(path, dtype="float32", backend="cpu")[0]), reference_logits(path))
-        < FLOAT32_LOGITS
-    )
+    with pytest.warns(RuntimeWarning, match="a head size that 8 doesn't divide"):
+        model = km.load(path, dtype="float32", backend="cpu")[0]
+    assert worst_error(cached_logits(model), reference_logits(path)) < FLOAT32_LOGITS
 
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3", "qwen3moe"])
@@ -102,12 +101,42 @@ def test_a_rotating_cache_works(llama):
 
 def test_prefill_computes_no_logits_but_a_direct_call_gets_them_all(tmp_path, monkeypatch):
     model, tokenizer = km.load(write_tiny(tmp_path, "llama"), backend="cpu")
-    rows, product = [], CpuLinear.__call__
-    monkeypatch.setattr(CpuLinear, "__call__", lambda self, x: rows.append(x.size // x.shape[-1]) or product(self, x))
+    rows, apply = [], Section.apply
+    monkeypatch.setattr(Section, "apply", lambda self, x: rows.append(len(x)) or apply(self, x))
     tokens(model, tokenizer, IDS[0])
     mlx_lm.batch_generate(model, tokenizer, IDS.tolist(), max_tokens=2)
+    list(Replier(model, tokenizer, 3, 1, 0).reply(IDS[0].tolist()))
     assert set(rows) == {1}
     assert mx.softmax(model(IDS, cache=make_prompt_cache(model))).shape == (1, 40, VOCABULARY)
+
+
+def test_a_draft_model_changes_nothing_past_a_window(tmp_path, backend):
+    model, tokenizer = km.load(write_tiny(tmp_path, "gemma3"), dtype="float32", backend=backend)
+    draft, prompt = km.load(write_tiny(tmp_path, "qwen2"), backend="cpu")[0], IDS[0, :9].tolist()
+    plain, drafted = (
+        [response.token for response in mlx_lm.stream_generate(model, tokenizer, prompt, 4, draft_model=helper)]
+        for helper in (None, draft)
+    )
+    assert plain == drafted
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_mlx_lms_caches_can_be_trimmed_by_any_amount(tmp_path, variant):
+    model = km.load(write_tiny(tmp_path, variant), dtype="float32", backend="mlx")[0]
+    cache = make_prompt_cache(model)
+    wanted = model(IDS, cache=cache)
+    assert trim_prompt_cache(cache, 37) == 37
+    assert worst_error(model(IDS[:, 3:], cache=cache), wanted[:, 3:]) < FLOAT32_LOGITS
+
+
+@pytest.mark.parametrize("variant", ["llama", "gemma3"])
+def test_replies_on_a_lazy_backend_are_mlx_lms_from_turn_to_turn(tmp_path, variant):
+    model, tokenizer = km.load(write_tiny(tmp_path, variant), dtype="float32", backend="mlx")
+    replier, prompt = Replier(model, tokenizer, 12, 1, 0), IDS[0, :20].tolist()
+    for ending in ([7, 8], [9], []):
+        reply = [piece.token for piece in replier.reply(prompt)]
+        assert reply == tokens(model, tokenizer, prompt)
+        prompt = [*prompt, *reply[: 12 if len(ending) == 2 else 3], *ending]
 
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3"])
@@ -115,7 +144,7 @@ def test_a_later_turn_reuses_the_cache_and_gives_the_same_reply(tmp_path, varian
     model, tokenizer = km.load(write_tiny(tmp_path, variant), dtype="float32", backend="cpu")
     replier, first = Replier(model, tokenizer, 12, 1, 0), IDS[0, :20].tolist()
     reply = [response.token for response in replier.reply(first)]
-    for second, new in ((first + reply + [7, 8], 2), ([*first[:10], 7, 8, 9], 3)):
+    for second, new in ((first + reply + [7, 8], 3), ([*first[:10], 7, 8, 9], 3)):
         responses = list(replier.reply(second))
         assert [response.token for response in responses] == tokens(model, tokenizer, second)
         assert responses[0].prompt_tokens == new

@@ -1,11 +1,15 @@
 """Every architecture against logits that none of our code produced."""
 
+import mlx.core as mx
 import pytest
 
 import kopitiam_mlx as km
+from kopitiam_mlx.bench.measure.model_reference import LogitsCheck
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.models.architectures import ARCHITECTURES
 from kopitiam_mlx.models.description import describe
+from kopitiam_mlx.models.model import build_model
+from kopitiam_mlx.models.sequences import new_sequence
 
 from ..builders import worst_error
 from ..models.tiny_models import cached_logits
@@ -29,3 +33,18 @@ def test_the_oracle_catches_each_seeded_fault(fault, name):
     path, ids, wanted = oracle(FAULTS[fault][0])
     model = faulty_model(fault, describe(open_model(path), "float32"), name)
     assert worst_error(model(ids)[0], wanted["logits"]) > 1000 * ORACLE_LOGITS
+
+
+def judged(check, model):
+    sequence = new_sequence(model)
+    error, limit = check.error_and_limit(lambda ids: sequence.advance(mx.array(ids))[0])
+    return error <= limit
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_harness_fails_each_seeded_fault_and_passes_the_sound_model(fault):
+    description = describe(open_model(oracle(FAULTS[fault][0])[0]))
+    check = LogitsCheck(description)
+    assert judged(check, build_model(description, "cpu"))
+    assert judged(check, build_model(description, "mlx"))
+    assert not judged(check, faulty_model(fault, description, "cpu"))

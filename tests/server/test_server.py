@@ -10,6 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+import kopitiam_mlx as km
+from kopitiam_mlx.server.openai import listen, serving
+
+from ..models.test_bad_runs import with_one_nan
 from ..models.tiny_models import write_tiny
 
 CHAT = "/v1/chat/completions"
@@ -153,3 +157,17 @@ def test_a_port_in_use_is_one_clear_line(port, cli):
     status, _, err = cli("serve", "never-opened.gguf", "--port", port)
     assert (status, err.count("\n")) == (2, 1)
     assert "can't listen" in err
+
+
+def test_logits_that_are_not_finite_fail_their_request_alone(tmp_path):
+    model = km.load(with_one_nan(tmp_path), backend="cpu")
+    with listen("127.0.0.1", 0) as http, serving(http, *model, "damaged", []), ThreadPoolExecutor(1) as thread:
+        thread.submit(http.serve_forever)
+        try:
+            client = openai.OpenAI(base_url=f"http://127.0.0.1:{http.server_port}/v1", api_key="unused", max_retries=0)
+            with pytest.raises(openai.InternalServerError, match="aren't finite"):
+                ask(client)
+            with pytest.raises(openai.APIError, match="aren't finite"):
+                list(ask(client, stream=True))
+        finally:
+            http.shutdown()

@@ -1,84 +1,81 @@
 """The `cpu` backend: vector kernels, compiled by Numba, on all cores."""
 
+import functools
 from collections.abc import Sequence
 
 import mlx.core as mx
 import numpy as np
 
-from ...errors import InputError
 from ...formats.matrix import QuantizedMatrix
-from ..base import Backend, Linear, Planner, RoutedOperation, Weight, always
+from ...graph import tracing
+from ...graph.nodes import Node
+from ..base import Backend, Linear, Planner, RoutedOperation, Weight, always, check_ids
 from . import instruction_sets
-from .linear import PanelMatrix, block_waves, product_waves
+from .linear import PanelMatrix
+from .lowering.section import Section
 from .panels import STEP
 from .rows import RowFunction
 from .runtime.bridge import as_matrix, to_numpy, without_gradient
-from .runtime.programs import Program, lock
+from .runtime.programs import Program, Wave, lock
 
 
 class CpuLinear(Linear):
     def __init__(self, matrix: QuantizedMatrix) -> None:
         panels = PanelMatrix(matrix, instruction_sets.chosen())
-        function = RowFunction([panels], lambda x, tile, out: product_waves(x, tile, [panels], [out]))
-        super().__init__(matrix, always(function))
-        self.panels, self.function = panels, function
+        super().__init__(matrix, always(RowFunction([panels])))
+        self.panels = panels
 
     def lookup(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
-        return mx.array(self.rows_at(to_numpy(ids).ravel()).reshape(*ids.shape, self.panels.columns), dtype)
-
-    def rows_at(self, ids: np.ndarray) -> np.ndarray:
         panels = self.panels
-        if ids.size and not 0 <= ids.min() <= ids.max() < panels.rows:
-            raise InputError(f"ids run from {ids.min()} to {ids.max()}, but there are only {panels.rows} rows")
-        out = np.empty((len(ids), panels.steps * STEP), np.float32)
+        if tracing.is_tracing():
+            return tracing.mark("lookup", [ids], (*ids.shape, panels.columns), panels)
+        flat, out = to_numpy(ids).ravel().astype(np.int64), np.empty((ids.size, panels.steps * STEP), np.float32)
+        check_ids(flat, panels.rows)
         with lock:
-            Program([panels.lookup(ids.astype(np.int64), out)]).run()
-        return out[:, : panels.columns]
+            Program([Wave(len(flat), [panels.lookup(flat, out)])]).run()
+        return mx.array(out[:, : panels.columns].reshape(*ids.shape, panels.columns), dtype)
 
 
 class CpuBackend(Backend[CpuLinear]):
     name = "cpu"
+    linear_type = CpuLinear
 
     def linear(self, matrix: QuantizedMatrix) -> CpuLinear:
         return CpuLinear(matrix)
 
     def block(self, gate: CpuLinear, up: CpuLinear, down: CpuLinear, activation: str) -> Planner:
-        return always(_block([gate.panels, up.panels, down.panels], activation))
+        return always(RowFunction([gate.panels, up.panels, down.panels], activation))
 
     def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
-        isa = instruction_sets.chosen()
-        experts = zip(*(stack.split(count) for stack in stacks), strict=True)
-        return Experts([_block([PanelMatrix(matrix, isa) for matrix in expert], activation) for expert in experts])
+        setting = tuple(PanelMatrix(stack, instruction_sets.chosen(), count) for stack in stacks), activation
+        hidden = stacks[0].shape[1]
+
+        @functools.cache
+        def section(choices: int) -> Section:
+            """Outside a model's program, this is a graph of one node. Its input is x and then the choices."""
+            row = Node("input", (), (hidden + choices,))
+            x, chosen = (
+                Node("slice", (row,), (n,), (slice(at, at + n),)) for at, n in ((0, hidden), (hidden, choices))
+            )
+            return Section(Node("experts", (x, chosen), (choices, hidden), setting))
+
+        @without_gradient
+        def run(x: mx.array, experts: mx.array) -> mx.array:
+            rows = to_numpy(mx.concatenate([x.astype(mx.float32), experts.astype(mx.float32)], axis=-1))
+            results = section(experts.shape[-1]).apply(rows.reshape(-1, rows.shape[-1]))
+            return mx.array(results.reshape(*experts.shape, hidden), x.dtype)
+
+        def operation(x: mx.array, experts: mx.array) -> mx.array:
+            if tracing.is_tracing():
+                return tracing.mark("experts", [x, experts], (*experts.shape, hidden), setting)
+            return run(x, experts)
+
+        return operation
 
     def run_once(self, x: mx.array, weights: Sequence[Weight], activation: str) -> mx.array:
         def run(x: mx.array, *_: mx.array) -> mx.array:
             linears = (self.linear(as_matrix(w)) if isinstance(w, mx.array) else self.loaded(w) for w in weights)
-            return _block([linear.panels for linear in linears], activation)(x)
+            return RowFunction([linear.panels for linear in linears], activation)(x)
 
         # The arrays are passed so that a gradient with respect to them is refused too.
         return without_gradient(run)(x, *(weight for weight in weights if isinstance(weight, mx.array)))
-
-
-def _block(matrices: Sequence[PanelMatrix], activation: str) -> RowFunction:
-    return RowFunction(matrices, lambda x, tile, out: block_waves(x, tile, matrices, activation, out))
-
-
-class Experts:
-    def __init__(self, blocks: Sequence[RowFunction]) -> None:
-        self.blocks = blocks
-
-    def __call__(self, x: mx.array, experts: mx.array) -> mx.array:
-        def run(x: mx.array, experts: mx.array) -> mx.array:
-            rows, chosen = (to_numpy(array).reshape(-1, array.shape[-1]) for array in (x.astype(mx.float32), experts))
-            return mx.array(self.run(rows, chosen).reshape(*experts.shape, -1), x.dtype)
-
-        return without_gradient(run)(x, experts)
-
-    def run(self, x: np.ndarray, experts: np.ndarray) -> np.ndarray:
-        """Each expert runs once, on all the tokens that chose it."""
-        result = np.empty((*experts.shape, x.shape[1]), np.float32)
-        with lock:
-            for expert in np.unique(experts):
-                tokens, slots = np.nonzero(experts == expert)
-                result[tokens, slots] = self.blocks[expert].run(x[tokens])
-        return result

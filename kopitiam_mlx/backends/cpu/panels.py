@@ -85,9 +85,14 @@ def _plane(codes: Value, low: int, width: int) -> Value:
     return words.view(I8)
 
 
-def pack(matrix: QuantizedMatrix, layout: Layout) -> np.ndarray:
-    """Records `[panels, records in a panel]`, padded with zeros to whole steps in both directions."""
-    tasks, steps = map(whole_steps, matrix.shape)
-    records = weight_memory((tasks * STEP // layout.isa.panel_rows, steps // layout.steps), layout.record)
-    load_into(matrix, layout, records)
+def pack(matrix: QuantizedMatrix, layout: Layout, experts: int) -> np.ndarray:
+    """Records `[experts, panels, records in a panel]`, padded with zeros to whole steps in both directions."""
+    rows, columns = matrix.shape[0] // experts, matrix.shape[1]
+    shape = experts, whole_steps(rows) * STEP // layout.isa.panel_rows, whole_steps(columns) // layout.steps
+    records = weight_memory(shape, layout.record)
+    if rows % STEP:
+        for part, target in zip(matrix.split(experts), records, strict=True):
+            load_into(part, layout, target)
+    else:
+        load_into(matrix, layout, records)
     return records

@@ -1,25 +1,26 @@
 """Running a program on any number of rows, from MLX or NumPy."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from ...support.arithmetic import ceil_div
+from ...graph import tracing
+from ...support.arithmetic import ceil_div, round_up
 from .kernels.inputs import convert_rows
-from .linear import MAX_TOKENS, PanelMatrix, tiling
+from .linear import MAX_TOKENS, PanelMatrix, best_tile, block_waves, product_waves, tile_counts
 from .panels import STEP
 from .runtime.bridge import row_bytes, to_numpy, without_gradient
 from .runtime.memory import scratch
-from .runtime.programs import KernelCall, Program, Wave, lock
+from .runtime.programs import Counts, KernelCall, Program, Wave, lock
 
-MakeWaves = Callable[[np.ndarray, int, np.ndarray], list[Wave]]  # from x, the tile size and the output
 _WHOLE_TILES = 12  # The common tile sizes divide it.
 
 
 class _Prepared(NamedTuple):
     program: Program
+    counts: Counts
     x: np.ndarray
     padding: np.ndarray
     result: np.ndarray
@@ -28,20 +29,22 @@ class _Prepared(NamedTuple):
 class RowFunction:
     """A function from `[tokens, columns]` to `[tokens, rows]`, with a program for each number of tokens."""
 
-    def __init__(self, matrices: Sequence[PanelMatrix], make_waves: MakeWaves) -> None:
-        self.matrices, self.make_waves = matrices, make_waves
+    def __init__(self, matrices: Sequence[PanelMatrix], activation: str | None = None) -> None:
+        """One product, or with an activation the block of gate, up and down."""
+        self.matrices, self.activation = tuple(matrices), activation
         self._programs: dict[tuple[int, np.dtype], _Prepared] = {}
 
     def __deepcopy__(self, memo: object) -> "RowFunction":
         return self  # Its programs hold addresses, and its weights never change.
 
     def __call__(self, x: mx.array) -> mx.array:
-        return _call(x, self)
+        if not tracing.is_tracing():
+            return _call(x, self)
+        node = ("block", (self.matrices, self.activation)) if self.activation else ("product", self.matrices[0])
+        return tracing.mark(node[0], [x], (*x.shape[:-1], self.matrices[-1].rows), node[1])
 
     def run(self, x: np.ndarray) -> np.ndarray:
-        """x is float32 or float16, and so is the result. It may be scratch: hold the lock until it has been read."""
-        if len(x) > MAX_TOKENS:
-            return np.concatenate([self.run(x[part]).copy() for part in chunks(len(x))])
+        """x is float32 or float16, and so is the result. It is scratch: hold the lock until it has been read."""
         key = len(x), x.dtype
         if key not in self._programs:
             self._programs[key] = self._prepare(*key)
@@ -49,14 +52,18 @@ class RowFunction:
         prepared.x[:] = x
         if prepared.padding.size:
             prepared.padding[:] = 0
-        prepared.program.run()
+        prepared.program.run(prepared.counts)
         return prepared.result
 
     def _prepare(self, tokens: int, dtype: np.dtype) -> _Prepared:
         first, last = self.matrices[0], self.matrices[-1]
-        tile, padded = tiling(tokens, self.matrices)
+        tile = best_tile(tokens, min(matrix.max_tile for matrix in self.matrices))
+        padded = round_up(tokens, tile)
         x, out = scratch("x", (padded, first.steps * STEP)), scratch("out", (padded, last.tasks * STEP))
-        waves = self.make_waves(x, tile, out)
+        if self.activation:
+            waves = block_waves(x, tile, self.matrices, self.activation, out)
+        else:
+            waves = product_waves(x, tile, self.matrices, [out])
 
         def converting(source: np.ndarray, target: np.ndarray) -> Wave:
             spec = first.layout.isa, source.dtype.name, target.dtype.name
@@ -67,7 +74,13 @@ class RowFunction:
         if dtype == np.float16:  # NumPy and MLX convert it one number at a time.
             half_x, half_out = scratch("half x", x.shape, dtype), scratch("half out", out.shape, dtype)
             waves, x, out = [converting(half_x, x), *waves, converting(out, half_out)], half_x, half_out
-        return _Prepared(Program(waves), x[:tokens, : first.columns], x[:, first.columns :], out[:tokens, : last.rows])
+        return _Prepared(
+            Program(waves),
+            tile_counts(tokens, tile),
+            x[:tokens, : first.columns],
+            x[:, first.columns :],
+            out[:tokens, : last.rows],
+        )
 
 
 @without_gradient

@@ -25,6 +25,7 @@ class MetalLinear(MlxLinear):
 
 class MetalBackend(MlxBackend):
     name = "metal"
+    linear_type = MetalLinear
 
     def __init__(self, only: str | None = None) -> None:
         """`only` names the one candidate to use, unchecked, so that the harness can check and time it."""

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 
 from ...formats.matrix import QuantizedMatrix
-from ..base import PLANS_KEPT, Backend, Linear, Operation, Planner, RoutedOperation, Shape, Weight
+from ..base import PLANS_KEPT, Backend, Linear, Operation, Planner, RoutedOperation, Shape, Weight, called_in_turn
 from . import slabs
-from .operations import SORTED_FROM, Stage, activate, plan
+from .operations import SORTED_FROM, Stage, plan
 from .packed import PackedMatrix, affine_bytes
 
 
@@ -23,13 +23,16 @@ class MlxLinear(Linear):
         return self.rows_at(ids.flatten(), dtype).reshape(*ids.shape, self.packed.columns)
 
     def rows_at(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
-        return slabs.lookup(self.packed, ids, dtype)
+        """An id outside the matrix gets the last row."""
+        return slabs.lookup(self.packed, mx.minimum(ids.astype(mx.uint32), self.packed.rows - 1), dtype)
 
 
 class MlxBackend(Backend[MlxLinear]):
     """Every product is in float32. The Metal backend changes that, and how a stage is planned."""
 
     name = "mlx"
+    linear_type = MlxLinear
+    is_lazy = True
 
     def plan(self, stage: Stage, x_rows: Shape, tokens: Shape) -> Callable[..., mx.array]:
         """`x_rows` and `tokens` are the shapes of x and of the result, less their last dimensions."""
@@ -103,8 +106,7 @@ class MlxBackend(Backend[MlxLinear]):
             return (lambda x: x @ weight.T) if isinstance(weight, mx.array) else self.loaded(weight)
 
         gate, up, down = map(projection, weights)
-        wide = x.astype(mx.float32)
-        return down(activate(gate(wide), up(wide), activation)).astype(x.dtype)
+        return called_in_turn(gate, up, down, activation, x)
 
 
 def _by_expert(block: RoutedOperation, x: mx.array, experts: mx.array) -> mx.array:

@@ -8,10 +8,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from ...formats.activations import ACTIVATIONS
 from ...formats.form import Coded
 from ...support import host
-from ..base import RoutedOperation, Shape
+from ..base import RoutedOperation, Shape, activate
 from . import slabs
 from .packed import PackedMatrix, is_affine
 
@@ -157,8 +156,3 @@ def _finisher(activation: str | None, dtype: mx.Dtype, on_gpu: bool) -> Callable
         return (activate(results[0], results[1], activation) if activation else results[0]).astype(dtype)
 
     return _fused(finish, on_gpu)
-
-
-def activate(gate: mx.array, up: mx.array, activation: str) -> mx.array:
-    linear, cubic = ACTIVATIONS[activation]
-    return gate * mx.sigmoid(gate * (linear + cubic * gate * gate) if cubic else gate) * up

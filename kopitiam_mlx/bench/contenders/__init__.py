@@ -105,7 +105,8 @@ class Ours(Contender):
 
     def borrow(self, loaded: GatedMLP) -> Planned:
         planner = self.backend.block(loaded.gate_proj, loaded.up_proj, loaded.down_proj, self.weights.activation)
-        return Planned(planner, self.weights.hidden, self.weights.hidden)
+        (block := Planned()).follow(planner, self.weights.hidden, self.weights.hidden)
+        return block
 
 
 class _InMlx(Contender):

@@ -1,4 +1,4 @@
-"""Measuring a whole model: a prompt, and generation after it. Ours runs through mlx-lm, as users run it."""
+"""Measuring a whole model: a prompt, and generation after it. Ours runs as `generate` runs it."""
 
 import contextlib
 import functools
@@ -8,84 +8,59 @@ from typing import Any, Protocol
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.generate import generate_step, wired_limit
-from mlx_lm.models.cache import make_prompt_cache
 
-from ... import reference
 from ...backends import get_backend
+from ...engine.tokens import generate_tokens
 from ...errors import UnsupportedError
 from ...files.model import ModelFile
 from ...models.description import Description
 from ...models.model import build_model
-from ...reference import accuracy
+from ...models.sequences import new_sequence
 from ...support.progress import Reporter
 from ..contenders import ggml
 from ..contenders.llama_model import LlamaModel
 from ..report.records import Entrant, Result, Row, Workload
 from .block_run import judge, timed
 from .fitting import DROPPED, Fit, fit_by_dropping
-from .model_reference import ReferenceBackend
+from .model_reference import LogitsCheck
 from .sampling import Sampler, Subject
 
 GENERATED = 32  # tokens in each timed call
-CHECKED = 8  # tokens before the logits that are compared with the reference's
-LOGITS_LIMIT = 0.5  # Rounding to int8 builds up to 0.2 on deep random models. Unrelated logits differ by 1.4.
 
 
 class _Model(Protocol):
-    def logits(self, ids: list[int]) -> Any: ...
+    def keep(self, tokens: int) -> None:
+        """Forget all but the first tokens."""
 
-    def prompt(self, ids: list[int]) -> None: ...
+    def extend(self, ids: list[int]) -> Any:
+        """The logits after the last of these tokens."""
 
-    def generation(self, ids: list[int]) -> Callable[[], None]:
-        """Run the prompt once, and return a function that generates after it."""
+    def generate(self, prompt: list[int], kept: int, count: int) -> None:
+        """Run the prompt from `kept` on, and choose `count` tokens."""
 
 
 class _Ours:
     def __init__(self, description: Description, backend: Any) -> None:
-        self.model = build_model(description, backend)
+        self._sequence = new_sequence(build_model(description, backend), rewind=GENERATED + 1)
 
-    def logits(self, ids: list[int]) -> mx.array:
-        return self.model(mx.array([ids]))[0, -1]
+    def keep(self, tokens: int) -> None:
+        self._sequence.go_back_to(tokens)
 
-    def _generate(self, ids: list[int], passes: int, cache: Any = None) -> None:
-        with wired_limit(self.model):  # `generate_step` always runs one pass ahead of the tokens that it yields.
-            list(generate_step(mx.array(ids), self.model, max_tokens=passes - 1, prompt_cache=cache))
+    def extend(self, ids: list[int]) -> mx.array:
+        return self._sequence.advance(mx.array(ids))[0]
 
-    def prompt(self, ids: list[int]) -> None:
-        self._generate(ids, 1)
-
-    def generation(self, ids: list[int]) -> Callable[[], None]:
-        cache = make_prompt_cache(self.model)
-        self._generate(ids, 1, cache)
-
-        def generate() -> None:
-            self._generate(ids[-1:], GENERATED, cache)
-            for layer in cache:
-                if layer.is_trimmable():  # A window that is full stays the same size anyway.
-                    layer.trim(GENERATED)
-
-        return generate
+    def generate(self, prompt: list[int], kept: int, count: int) -> None:
+        self.keep(kept)
+        for _ in generate_tokens(self._sequence, prompt, count):
+            pass
 
 
 class _Theirs(LlamaModel):
-    def logits(self, ids: list[int]) -> np.ndarray:
-        self.keep(0)
-        return self.extend(ids)
-
-    def prompt(self, ids: list[int]) -> None:
-        self.logits(ids).argmax()
-
-    def generation(self, ids: list[int]) -> Callable[[], None]:
-        self.logits(ids)
-
-        def generate() -> None:
-            self.keep(len(ids))
-            token = ids[-1]
-            for _ in range(GENERATED):
-                token = int(self.extend([token]).argmax())
-
-        return generate
+    def generate(self, prompt: list[int], kept: int, count: int) -> None:
+        self.keep(kept)
+        ids = prompt[kept:]
+        for _ in range(count):
+            ids = [int(self.extend(ids).argmax())]
 
 
 PEERS = {
@@ -95,11 +70,6 @@ PEERS = {
     "llama.cpp:gpu": ("llama.cpp on the GPU", {"gpu": True}),
 }
 MODEL_CONTENDERS = ["metal", "cpu", "mlx", *PEERS]
-
-
-def _centred(logits: Any) -> np.ndarray:
-    values = reference.as_float64(logits)
-    return values - values.mean()
 
 
 def _context(description: Description, longest: int) -> int:
@@ -136,16 +106,16 @@ def measure_model(
     report: Reporter,
 ) -> None:
     """Add the entrants and then each finished row to the workload."""
-    context = _context(description, max(lengths))
-    ids = np.random.default_rng(0).integers(description.embedding.shape[0], size=max(*lengths, CHECKED)).tolist()
+    ids = np.random.default_rng(0).integers(description.embedding.shape[0], size=max(lengths) + 1).tolist()
     report("computing the reference", 0)
-    expected = _centred(_Ours(replace(description, dtype=mx.float32), ReferenceBackend()).logits(ids[:CHECKED]))
+    check = LogitsCheck(description)
+    context = max(_context(description, max(lengths)), check.length)
 
     models: dict[str, tuple[_Model, Result]] = {}
     for name in names:
         report(f"loading {name}", 0)
         load: Callable[[], _Model] = functools.partial(_Ours, description, name)
-        entrant = Entrant(name, name not in PEERS, f"our {name} backend, through mlx-lm")
+        entrant = Entrant(name, name not in PEERS, f"our {name} backend")
         if name in PEERS:
             entrant.description, options = PEERS[name]
             load = functools.partial(_Theirs, file.tensor("token_embd.weight").file.path, context, **options)
@@ -153,8 +123,7 @@ def measure_model(
             if name in dropped:
                 raise UnsupportedError(DROPPED)
             model, entrant.load_seconds = timed(load)
-            error = accuracy.row_errors(_centred(model.logits(ids[:CHECKED])), expected)
-            models[name] = model, judge(name, float(error), LOGITS_LIMIT)
+            models[name] = model, judge(name, *check.error_and_limit(model.extend))
         except UnsupportedError as reason:
             entrant.unavailable = str(reason)
         workload.entrants.append(entrant)
@@ -167,7 +136,10 @@ def measure_model(
         for model, checked in models.values():
             row.results.append(result := replace(checked, samples=[]))
             if result.status == "ok":
-                run = functools.partial(model.prompt, prompt) if row.phase == "prompt" else model.generation(prompt)
+                run = functools.partial(model.generate, prompt, 0, 1)
+                if row.phase == "generation":
+                    run()
+                    run = functools.partial(model.generate, ids[: row.length + 1], row.length, GENERATED)
                 subjects.append(Subject(run, samples=result.samples))
         if subjects:
             sampler.sample(subjects, on_round)

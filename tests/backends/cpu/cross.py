@@ -10,7 +10,7 @@ from llvmlite import binding, ir
 
 from kopitiam_mlx.backends.cpu.instruction_sets import INSTRUCTION_SETS
 from kopitiam_mlx.backends.cpu.runtime import scheduler
-from kopitiam_mlx.backends.cpu.runtime.programs import argument_words
+from kopitiam_mlx.backends.cpu.runtime.programs import Count, argument_words
 from kopitiam_mlx.jit.compiler import emit
 
 from ...metal_simulator.compiler import run, zig
@@ -86,8 +86,11 @@ class EmulatedProgram:
     def __init__(self, waves):
         self.calls = [(wave, call) for wave in waves for call in wave.calls]
 
-    def run(self):
-        arrays = [value for _, call in self.calls for value in call.arguments.values() if isinstance(value, np.ndarray)]
+    def run(self, counts=None):
+        given = [value for _, call in self.calls for value in call.arguments.values()]
+        arrays = [
+            a for value in given for a in (value if isinstance(value, list) else [value]) if isinstance(a, np.ndarray)
+        ]
         regions = []
         for low, high in sorted(map(_owner, arrays)):
             if regions and low <= regions[-1][1]:
@@ -99,6 +102,10 @@ class EmulatedProgram:
         starts = np.cumsum([header.nbytes, *(high - low + -(high - low) % 64 for low, high in regions)])
 
         def moved(value):
+            if isinstance(value, Count):
+                return counts[value.name] * value.factor
+            if isinstance(value, list):
+                return list(map(moved, value))
             if not isinstance(value, np.ndarray):
                 return value
             index = max(index for index, (low, _) in enumerate(regions) if low <= value.ctypes.data)
@@ -115,7 +122,7 @@ class EmulatedProgram:
             words = [
                 variants.index(call[:2]),
                 len(wave.calls),
-                wave.tasks,
+                moved(wave.tasks),
                 *argument_words(call._replace(arguments=arguments)),
             ]
             row[: len(words)] = words

@@ -13,7 +13,6 @@ from kopitiam_mlx.backends.cpu.panels import Layout
 from kopitiam_mlx.formats.form import Coded
 from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.formats.types import FORMATS
-from kopitiam_mlx.models import cpu_decoder
 
 from ...builders import assert_right, normal, random_block, worst_error
 from ...models.tiny_models import IDS, reference_logits, write_tiny
@@ -34,7 +33,7 @@ def isa(request, monkeypatch):
         monkeypatch.setenv("KOPITIAM_ISA", request.param)
     else:
         monkeypatch.setattr(instruction_sets, "chosen", lambda: INSTRUCTION_SETS["arm-dot"])
-        for module in (cpu, cpu.rows, cpu_decoder):
+        for module in (cpu, cpu.rows, cpu.lowering.section):
             monkeypatch.setattr(module, "Program", cross.EmulatedProgram)
 
 
@@ -74,7 +73,7 @@ def test_rows_are_looked_up(isa):
     matrix, ids = random_matrix("Q4_K", (45, 256)), [44, 0, 17]
     linear = cpu.CpuLinear(matrix)
     assert worst_error(linear.lookup(mx.array(ids), mx.float32), km.reference.dequantize(matrix)[ids]) < 1e-6
-    with pytest.raises(km.InputError, match="only 45 rows"):
+    with pytest.raises(km.InputError, match="has only 45"):
         linear.lookup(mx.array([45]), mx.float32)
 
 

@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,6 +100,13 @@ def test_kernels_are_cached_for_each_cpu_and_a_bad_cache_does_no_harm(tmp_path):
     for file in tmp_path.rglob("*.nb?"):
         file.write_bytes(b"damaged")
     assert run() == (result, 1)
+    for file in tmp_path.rglob("*.nbc"):  # Sound as a pickle, but with the machine code changed.
+        content = bytearray(file.read_bytes())
+        start = content.index(b"\x7fELF" if sys.platform == "linux" else b"\xcf\xfa\xed\xfe") + 64
+        content[start : start + 400] = b"\xff" * 400
+        file.write_bytes(content)
+    assert run() == (result, 1)
+    assert run() == (result, 0)
 
 
 def test_kernels_run_when_no_folder_can_hold_the_cache():

@@ -1,93 +1,101 @@
 """Causal attention over a cache, with a vector's lanes as queries, so that softmax needs no work across lanes."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ....jit.compiler import Float
 from ....jit.vectors import F32, I32, Address, Code, Value, Variable, exp
-from ..instruction_sets import InstructionSet
 from ..runtime.memory import CACHE_LINE
+from .heads import ADDRESS, CACHE_WORDS, CAPACITY, FIRST_TOKEN, LENGTH, PAST, SEEN_FROM, SEQUENCE_WORDS, Stored
 
 KEY_BLOCK = 32
 MASKED = -1e30
-# What changes from call to call is read from a table of words, with each sequence's left padding at its end.
-PAST, CAPACITY, KEYS, VALUES, STATE_WORDS = range(5)
 
 
-@dataclass(frozen=True)
-class Heads:
-    isa: InstructionSet
-    size: int
+class Heads(NamedTuple):
     queries: int
-    keys: int  # and values
-    dtype: str  # of the cache
+    keys: Stored
+    values: Stored
+    lanes: int  # One task takes this many of the (token, head) pairs that share a key head.
 
     @property
     def group(self) -> int:
-        return self.queries // self.keys
+        return self.queries // self.keys.heads
 
-    @property
-    def row_bytes(self) -> int:
-        return self.size * (4 if self.dtype == "float32" else 2)
+    def tiles(self, length: Value | int) -> Value | int:
+        """The tasks for each key head of a sequence."""
+        return (length * self.group + self.lanes - 1) // self.lanes
 
 
 def attend(
     code: Code,
-    spec: tuple[Heads, int],
+    heads: Heads,
     task: Value,
     thread: Value,
     *,
     queries: Address,
     query_stride: Value,
+    out: Address,
+    out_stride: Value,
+    sequences: Address,
     new_keys: Address,
     new_values: Address,
-    state: Address,
-    paddings: Address,
-    length: Value,
+    room: Value,
+    key_caches: Address,
+    value_caches: Address,
     window: Value,
     scale: Float,
-    out: Address,
 ) -> None:
-    """One task takes `lanes` of the (token, head) pairs that share a key head.
+    """Each sequence's tasks follow those of the one before. queries, out: float32 `[tokens, heads, size]`."""
+    number, rest = Variable(code, code.integer(0)), Variable(code, task)
+    with code.loop() as leave_if:
+        own_tasks = heads.tiles(sequences.word(number.value * SEQUENCE_WORDS + LENGTH)) * heads.keys.heads
+        leave_if(rest.value < own_tasks)
+        number.value, rest.value = number.value + 1, rest.value - own_tasks
+    sequence, lanes, size, isa = (
+        sequences + number.value * 8 * SEQUENCE_WORDS,
+        heads.lanes,
+        heads.keys.size,
+        heads.keys.isa,
+    )
+    first_token, length, past, seen_from = map(sequence.word, (FIRST_TOKEN, LENGTH, PAST, SEEN_FROM))
+    tiles = code.integer(heads.tiles(length))
+    key_head, first = rest.value // tiles, (tiles - 1 - rest.value % tiles) * lanes  # Longest first, to end level.
+    count = (length * heads.group - first).at_most(lanes)
 
-    queries, out: float32 `[batch * length, heads, size]`. The cache is `[batch, key heads, capacity, size]`, and the
-    new keys and values, which follow it, are `[batch, key heads, length, size]`.
-    """
-    heads, lanes = spec
-    size, pairs, past = heads.size, length * heads.group, state.word(PAST)
-    tiles = (pairs + lanes - 1) // lanes
-    sequence_head, first = task // tiles, (tiles - 1 - task % tiles) * lanes  # Longest first, to end level.
-    sequence, count = sequence_head // heads.keys, (pairs - first).at_most(lanes)
-
-    def place(lane: Value, token_stride: Value | int) -> Value:
+    def place(lane: Value, token_stride: Value, head_size: int) -> Value:
         token, head = (first + lane) // heads.group, (first + lane) % heads.group
-        return (sequence * length + token) * token_stride + (sequence_head % heads.keys * heads.group + head) * 4 * size
+        return (first_token + token) * token_stride + (key_head * heads.group + head) * 4 * head_size
 
-    transposed, totals = (_Columns(code, size, lanes, zeroed=True) for _ in range(2))
+    transposed, totals = (_Columns(code, stored.size, lanes, zeroed=True) for stored in (heads.keys, heads.values))
     with code.range(count) as lane, code.range(size) as dim:
-        transposed.element(dim, lane).store((queries + (place(lane, query_stride) + 4 * dim)).load(F32) * scale)
+        transposed.element(dim, lane).store((queries + (place(lane, query_stride, size) + 4 * dim)).load(F32) * scale)
 
     last_seen = (code.constant(range(lanes), I32) + first.to(I32)) // heads.group + past.to(I32)
-    first_seen = (last_seen - window.to(I32) + 1).at_least(paddings.word(sequence).to(I32))
-    start = (past + first // heads.group - window + 1).at_least(paddings.word(sequence))
+    first_seen = (last_seen - window.to(I32) + 1).at_least(seen_from.to(I32))
+    start = (past + first // heads.group - window + 1).at_least(seen_from)
     stop = past + (first + count - 1) // heads.group + 1
 
-    rows = code.stack(KEY_BLOCK * size * 4)
+    rows = code.stack(KEY_BLOCK * max(size, heads.values.size) * 4)
 
-    def widen_rows(cached: Value, new: Address, block: Value) -> None:
-        old = cached + sequence_head * state.word(CAPACITY) * heads.row_bytes
-        fresh = new.as_word() + (sequence_head * length - past) * heads.row_bytes
+    def widen_rows(stored: Stored, caches: Address, new: Address, block: Value) -> None:
+        cache, row_bytes = caches + number.value * 8 * CACHE_WORDS, stored.row_bytes
+        capacity = cache.word(CAPACITY)
+        old = cache.word(ADDRESS) + key_head * capacity * row_bytes
+        fresh = new.as_word() + (key_head * room + first_token - past) * row_bytes
+        lap = block // capacity * capacity
         with code.range(KEY_BLOCK) as row:
             key = (block + row).at_most(stop - 1)
-            source = code.address((key < past).where(old, fresh) + key * heads.row_bytes)
-            for offset in range(0, heads.row_bytes, CACHE_LINE):
-                (source + (KEY_BLOCK * heads.row_bytes + offset)).prefetch()
-            (rows + row * 4 * size).store(heads.isa.load_floats(source, heads.dtype, size))
+            slot = (key - lap < capacity).where(key - lap, key - lap - capacity)
+            source = code.address((key < past).where(old + slot * row_bytes, fresh + key * row_bytes))
+            for offset in range(0, row_bytes, CACHE_LINE):
+                (source + (KEY_BLOCK * row_bytes + offset)).prefetch()
+            (rows + row * 4 * stored.size).store(isa.load_floats(source, stored.dtype, stored.size))
 
     scores = _Columns(code, KEY_BLOCK, lanes)
     peak, weight = Variable(code, code.constant(MASKED, F32, lanes)), code.zeros(lanes)
-    tile = 8 if heads.isa.registers * heads.isa.lanes >= 16 * lanes else 4
+    tile = 8 if isa.registers * isa.lanes >= 16 * lanes else 4
     with code.range(stop, start, KEY_BLOCK) as block:
-        widen_rows(state.word(KEYS), new_keys, block)
+        widen_rows(heads.keys, key_caches, new_keys, block)
         earlier_peak = peak.value
         with code.range(KEY_BLOCK, step=tile) as row:
             sums = [code.zeros(lanes) for _ in range(tile)]
@@ -103,19 +111,20 @@ def attend(
             score = scores.vector(row).load(F32, lanes)
             # Shares too small to matter become zero, which also keeps slow subnormal numbers out of the sums.
             share = (score > (peak.value - 60.0).at_least(MASKED)).where(exp(score - peak.value), 0.0)
+            share = score.fma(0.0, share)  # A score that isn't finite must reach the logits.
             scores.vector(row).store(share)
             weight.value += share
-        widen_rows(state.word(VALUES), new_values, block)
-        with code.range(size, step=tile) as dim:
+        widen_rows(heads.values, value_caches, new_values, block)
+        with code.range(heads.values.size, step=tile) as dim:
             sums = [Variable(code, totals.vector(dim + index).load(F32, lanes) * fade) for index in range(tile)]
-            _accumulate(code, sums, scores, rows + 4 * dim, sum_stride=4, term_stride=4 * size)
+            _accumulate(code, sums, scores, rows + 4 * dim, sum_stride=4, term_stride=4 * heads.values.size)
             for index, total in enumerate(sums):
                 totals.vector(dim + index).store(total.value)
 
     inverse = 1.0 / weight.value.at_least(1e-30)  # A padding token sees no keys.
-    with code.range(count) as lane, code.range(size) as dim:
+    with code.range(count) as lane, code.range(heads.values.size) as dim:
         result = totals.element(dim, lane).load(F32) * inverse.lane(lane)
-        (out + (place(lane, 4 * size * heads.queries) + 4 * dim)).store(result)
+        (out + (place(lane, out_stride, heads.values.size) + 4 * dim)).store(result)
 
 
 class _Columns:

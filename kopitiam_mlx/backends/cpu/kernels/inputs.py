@@ -65,14 +65,26 @@ def convert_rows(
         isa.store_floats(out + index * (Dense(target).bits // 8), target, values)
 
 
-def encode_rows(
-    code: Code, encoding: Encoding, token: Value, thread: Value, *, x: Address, out: Address, steps: Value, tile: Value
-) -> None:
-    """One task for each token. x: float32 `[tokens, steps * 32]`."""
+def encode_row(encoding: Encoding, source: Address, out: Address, token: Value, steps: Value, tile: Value) -> None:
+    """source: `steps * 32` floats."""
     first = token // tile * tile * steps + token % tile
-    with code.range(steps) as step:
-        values = (x + (token * steps + step) * (4 * STEP)).load(F32, STEP)
-        encoding.store(out + (first + step * tile) * encoding.step_bytes, values)
+    with source.code.range(steps) as step:
+        encoding.store(out + (first + step * tile) * encoding.step_bytes, (source + step * (4 * STEP)).load(F32, STEP))
+
+
+def encode_rows(
+    code: Code,
+    encoding: Encoding,
+    token: Value,
+    thread: Value,
+    *,
+    x: Address,
+    token_step: Value,
+    out: Address,
+    steps: Value,
+    tile: Value,
+) -> None:
+    encode_row(encoding, x + token * token_step, out, token, steps, tile)
 
 
 def encode_gated(

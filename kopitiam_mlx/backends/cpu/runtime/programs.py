@@ -2,12 +2,14 @@
 
 import atexit
 import threading
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....jit.compiler import Float, Kernel, compiled, parameters
+from ....jit.compiler import Float, Kernel, Rest, compiled, parameters
 from ....support.threads import thread_count
 from ..instruction_sets import available
 from . import scheduler
@@ -17,45 +19,65 @@ from .memory import aligned_zeros
 lock = threading.RLock()
 
 
+class Count(NamedTuple):
+    """A number that each run of a program gives anew, such as its tokens, times a factor."""
+
+    name: Hashable
+    factor: int = 1
+
+
+Counts = Mapping[Hashable, int]
+
+
 class KernelCall(NamedTuple):
     kernel: Kernel
     spec: Hashable
-    arguments: dict[str, Any]  # arrays for addresses, and numbers
+    arguments: dict[str, Any]  # arrays for addresses, numbers, counts, and a list of those for the rest
 
 
 class Wave(NamedTuple):
     """For each task, one thread makes these calls in order. A wave starts when the one before it has ended."""
 
-    tasks: int
+    tasks: int | Count
     calls: Sequence[KernelCall]
 
 
 class Program:
     def __init__(self, waves: Sequence[Wave]) -> None:
         self.waves = waves  # Keeps alive the arrays that the rows point to.
-        self._rows = np.zeros((sum(len(wave.calls) for wave in waves), scheduler.ROW_WORDS), np.int64)
+        self._words = np.zeros(sum(len(wave.calls) for wave in waves) * scheduler.ROW_WORDS, np.int64)
+        places = defaultdict(list)
         calls = ((wave, call) for wave in waves for call in wave.calls)
-        for row, (wave, call) in zip(self._rows, calls, strict=True):
+        for row, (wave, call) in enumerate(calls):
             words = [compiled(call.kernel, call.spec).address, len(wave.calls), wave.tasks, *argument_words(call)]
-            row[: len(words)] = words
-        start = self._rows.ctypes.data
-        self._bounds = np.array([_pool.mailbox.ctypes.data, start, start + self._rows.nbytes], np.int64)
+            for place, word in enumerate(words, row * scheduler.ROW_WORDS):
+                if isinstance(word, Count):
+                    places[word].append(place)
+                else:
+                    self._words[place] = word
+        self._counted = {count: np.array(where) for count, where in places.items()}
+        self._counts: Counts | None = None
+        start = self._words.ctypes.data
+        self._bounds = np.array([_pool.mailbox.ctypes.data, start, start + self._words.nbytes], np.int64)
         self._address = self._bounds.ctypes.data
         self._lead = compiled(scheduler.lead, available()[0]).ctypes
 
-    def run(self) -> None:
+    def run(self, counts: Counts = MappingProxyType({})) -> None:
+        if counts != self._counts:
+            for count, where in self._counted.items():
+                self._words[where] = counts[count.name] * count.factor
+            self._counts = counts
         _pool.wake(thread_count())
         self._lead(self._address, 0, 0)
 
 
-def argument_words(call: KernelCall) -> list[int]:
-    words = []
+def argument_words(call: KernelCall) -> list[int | Count]:
+    values: list[Any] = []
     for name, kind in parameters(call.kernel).items():
         value = call.arguments[name]
-        if kind is Float:
-            value = int(np.float32(value).view(np.uint32))
-        words.append(value.ctypes.data if isinstance(value, np.ndarray) else value)
-    return words
+        values += value if kind is Rest else [int(np.float32(value).view(np.uint32)) if kind is Float else value]
+    assert len(values) <= scheduler.ROW_WORDS - scheduler.ARGUMENTS
+    return [value.ctypes.data if isinstance(value, np.ndarray) else value for value in values]
 
 
 class _Pool:

@@ -1,0 +1,73 @@
+"""A traced model as programs of the CPU's kernels."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ....graph.fusing import body_and_head, fused
+from ....graph.nodes import Node, ancestors
+from ...base import check_ids
+from ..rows import chunks
+from ..runtime.programs import lock
+from .body import Body, Run
+from .section import Section
+from .state import SequenceState
+
+
+class Advance(NamedTuple):
+    """What one sequence does in a step."""
+
+    state: SequenceState
+    ids: Sequence[int]
+    wanted: int = 1  # the number of its last tokens whose logits are wanted
+    is_long: bool = False  # for LongRoPE
+
+
+class LoweredModel:
+    def __init__(self, logits: Node, cache_dtype: str) -> None:
+        tables = [node.setting for node in ancestors([logits]) if node.operation == "lookup"]
+        self.vocabulary = min(table.rows for table in tables)
+        body, head = body_and_head(fused(logits))
+        self.body, self.head = Body(body, tables[0].layout.isa, cache_dtype), Section(head)
+        self.width = body.shape[0]  # of the row that the body hands to the head
+
+    def new_state(self, longest_draft: int | None = None) -> SequenceState:
+        return SequenceState(self.body.stores, longest_draft)
+
+    def step(self, advances: Sequence[Advance]) -> list[np.ndarray]:
+        """Advance sequences of any lengths together. Returns each one's logits, `[wanted, vocabulary]`."""
+        advances = [Advance(*advance) for advance in advances]
+        ids = [np.asarray(advance.ids, np.int64) for advance in advances]
+        for advance, own in zip(advances, ids, strict=True):
+            check_ids(own, self.vocabulary)
+            advance.state.reserve(len(own))
+        rows = []
+        for pieces in _pieces(list(map(len, ids))):
+            states = [advances[number].state for number, _ in pieces]
+            runs = [
+                Run(ids[number][part], state.length, state.table, is_long=advances[number].is_long)
+                for (number, part), state in zip(pieces, states, strict=True)
+            ]
+            with lock:
+                results = self.body.advance(runs)
+                self.body.keep(len(runs))
+                for (number, part), state, run in zip(pieces, states, runs, strict=True):
+                    state.advance(len(run.ids))
+                    unwanted = max(len(ids[number]) - advances[number].wanted - part.start, 0)
+                    rows.append(results[unwanted : len(run.ids)].copy())
+                    results = results[len(run.ids) :]
+        logits = self.head.apply(np.concatenate(rows)) if rows else np.empty((0, self.vocabulary), np.float32)
+        ends = list(itertools.accumulate(min(a.wanted, len(a.ids)) for a in advances))
+        return [logits[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _pieces(lengths: list[int]) -> Iterator[list[tuple[int, slice]]]:
+    """The sequences' tokens, end to end, in chunks. Each piece of one is its sequence's number and its tokens."""
+    starts = [0, *itertools.accumulate(lengths)]
+    for chunk in chunks(starts[-1]) if starts[-1] else ():
+        spans = (
+            (max(chunk.start - start, 0), min(chunk.stop - start, n)) for start, n in zip(starts, lengths, strict=False)
+        )
+        yield [(number, slice(low, high)) for number, (low, high) in enumerate(spans) if low < high]

@@ -1,0 +1,156 @@
+"""The part of a model that reads ids, positions and caches, for any mix of sequences in one run."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ....graph.nodes import Node, Rope, UnlowerableError, ancestors
+from ..instruction_sets import InstructionSet
+from ..kernels import heads
+from ..kernels.attention import Heads, attend
+from ..linear import MAX_TOKENS, PADDED, ROOM
+from ..runtime.memory import scratch
+from ..runtime.programs import Count, KernelCall, Program, Wave
+from .section import Section
+from .state import Store
+from .views import View
+
+NO_WINDOW = 2**30
+_SEQUENCES = Count("sequences")
+
+
+class Run(NamedTuple):
+    """The next tokens of one sequence."""
+
+    ids: np.ndarray
+    past: int
+    caches: np.ndarray  # for each store, its cache's address and capacity
+    seen_from: int = 0  # A batch of mlx-lm's has padding before this.
+    is_long: bool = False  # for LongRoPE
+
+
+class Body(Section):
+    def __init__(self, output: Node, isa: InstructionSet, cache_dtype: str) -> None:
+        nodes = ancestors([output])
+        stores = sorted((node for node in nodes if node.operation == "store"), key=lambda node: node.setting)
+        self._numbers = {node: number for number, node in enumerate(stores)}
+        windows: dict[Node, list[int]] = {node: [] for node in stores}
+        for node in (node for node in nodes if node.operation == "attention"):
+            for source in node.inputs[1:]:
+                windows[source].append(min(node.setting.window or NO_WINDOW, NO_WINDOW))
+        self.stores = []
+        for node in stores:
+            (layer, part), (_, count, _, size), widest = node.setting, node.shape, max(windows[node])
+            stored = heads.Stored(isa, count, size, cache_dtype)
+            self.stores.append(Store(layer, part, stored, None if widest == NO_WINDOW else widest))
+        if any(store.stored.size % 8 for store in self.stores):
+            raise UnlowerableError("attention with a head size that 8 doesn't divide")
+        shapes = [(store.stored.heads, ROOM, store.stored.row_bytes) for store in self.stores]
+        ends = list(itertools.accumulate(int(np.prod(shape)) for shape in shapes))
+        memory = np.split(scratch("new keys and values", (max([0, *ends]),), np.uint8), ends)
+        self.new = [
+            part.reshape(shape) for part, shape in zip(memory, shapes, strict=False)
+        ]  # by store, for the last run
+        self._ids = np.zeros(ROOM, np.int64)
+        self._sequences = np.zeros((MAX_TOKENS, heads.SEQUENCE_WORDS), np.int64)
+        self._caches = np.ones((len(stores), MAX_TOKENS, heads.CACHE_WORDS), np.int64)
+        self._factors: dict[Rope, np.ndarray] = {}
+        self._narrow_heads: dict[Heads, None] = {}
+        self._heads: dict[Heads, Heads] = {}  # the variant of each that this run uses
+        super().__init__(output)
+
+    def advance(self, runs: Sequence[Run]) -> np.ndarray:
+        """For up to MAX_TOKENS tokens in all. The result and `new` are scratch: hold the lock until they are read."""
+        lengths, tokens = [len(run.ids) for run in runs], 0
+        for number, (run, length) in enumerate(zip(runs, lengths, strict=True)):
+            self._ids[tokens : tokens + length] = run.ids
+            self._sequences[number] = tokens, length, run.past, run.seen_from
+            self._caches[:, number] = run.caches
+            tokens += length
+        positions = np.array([run.past - run.seen_from + at for run in runs for at in range(len(run.ids))])
+        is_long = np.array([run.is_long for run in runs]).repeat(lengths)
+        for rope, factors in self._factors.items():
+            _fill(factors[:tokens], rope, rope.angles(positions, is_long))
+        longest = max(lengths)  # A long run takes twice the lanes, which halves the times that it reads each key.
+        self._heads = {
+            h: h._replace(lanes=2 * h.lanes) if longest * h.group > h.lanes else h for h in self._narrow_heads
+        }
+        counts = {h: h.keys.heads * sum(map(h.tiles, lengths)) for h in self._heads.values()}
+        return self.run(tokens, counts, tuple(counts))  # type: ignore[arg-type]
+
+    def keep(self, sequences: int) -> None:
+        """Copy the new keys and values of the last run's sequences into their caches."""
+        self._keeping.run({_SEQUENCES.name: sequences})
+
+    @functools.cached_property
+    def _keeping(self) -> Program:
+        shared = {"room": ROOM, "sequences": self._sequences}
+        calls = [
+            KernelCall(heads.keep, store.stored, shared | {"new": new, "caches": caches})
+            for store, new, caches in zip(self.stores, self.new, self._caches, strict=True)
+        ]
+        return Program([Wave(_SEQUENCES, calls)])
+
+    # The operations that only a body has. Ids and positions reach their kernels through tables.
+
+    def token(self, node: Node) -> None: ...
+
+    def position(self, node: Node) -> None: ...
+
+    def lookup(self, node: Node, token: None) -> View:
+        out = self._result(node)
+        self._work.append(lambda tile: [Wave(PADDED, [node.setting.lookup(self._ids, out.array())])])
+        return out
+
+    def rope(self, node: Node, x: View, position: None) -> View:
+        rope, out = node.setting, View.new(node.shape)
+        if rope not in self._factors:
+            self._factors[rope] = np.zeros((ROOM, 2, rope.head_size), np.float32)
+            self._factors[rope][:, 0] = 1  # for the elements that don't turn
+        partners = np.arange(rope.head_size)
+        partners[rope.pairs] = rope.pairs[::-1]
+        spec = x.places.size // rope.head_size, tuple(partners.tolist())
+        self.each_token(heads.rotate, spec, [out, self.contiguous(x)], factors=self._factors[rope])
+        return out
+
+    def store(self, node: Node, x: View) -> None:
+        number = self._numbers[node]
+        self.each_token(heads.store, self.stores[number].stored, [self.contiguous(x)], new=self.new[number], room=ROOM)
+
+    def attention(self, node: Node, queries: View, *_: None) -> View:
+        keys, values = (self._numbers[source] for source in node.inputs[1:])
+        stored = self.stores[keys].stored
+        narrow = Heads(node.shape[1], stored, self.stores[values].stored, stored.isa.lanes)
+        self._narrow_heads[narrow] = None
+        queries, out = self.by_token(queries), self.use(View.new(node.shape), per_token=True)
+
+        def make(tile: int) -> list[Wave]:
+            arguments = {
+                "queries": queries.array(),
+                "query_stride": queries.buffer.steps[0],
+                "out": out.array(),
+                "out_stride": out.buffer.steps[0],
+                "sequences": self._sequences,
+                "new_keys": self.new[keys],
+                "new_values": self.new[values],
+                "room": ROOM,
+                "key_caches": self._caches[keys],
+                "value_caches": self._caches[values],
+                "window": min(node.setting.window or NO_WINDOW, NO_WINDOW),
+                "scale": node.setting.scale,
+            }
+            return [Wave(Count(self._heads[narrow]), [KernelCall(attend, self._heads[narrow], arguments)])]
+
+        self.across_tokens(make)
+        return out
+
+
+def _fill(factors: np.ndarray, rope: Rope, angles: np.ndarray) -> None:
+    """factors: `[tokens, 2, head size]`, such that a head turns into `head * first + head[partners] * second`."""
+    first, second = rope.pairs
+    factors[:, 0, first] = factors[:, 0, second] = np.cos(angles) * rope.magnitude
+    factors[:, 1, second] = sines = np.sin(angles) * rope.magnitude
+    factors[:, 1, first] = -sines

@@ -1,0 +1,83 @@
+"""The graph's type. `interpreter.py` says what each operation means.
+
+Shapes are for one token. Only the operations in `STATEFUL` look at any other, so length and batch never appear.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import UnsupportedError
+
+Shape = tuple[int, ...]
+# An input's index, or an elementwise function's name followed by its arguments.
+Expression = int | tuple[Any, ...]
+
+VIEWS = ("reshape", "transpose", "slice", "broadcast")
+STATEFUL = ("store", "attention")
+
+
+class UnlowerableError(UnsupportedError):
+    """The model does something that has no place in a graph, or no kernel. The message names it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operation: str
+    inputs: tuple["Node", ...]
+    shape: Shape
+    setting: Any = None
+
+
+class Map(NamedTuple):
+    """An elementwise expression of inputs that have one shape, then any reduction ("sum" or "max") along an axis."""
+
+    expression: Expression
+    reduction: str | None = None
+    axis: int = 0
+
+
+class Attention(NamedTuple):
+    scale: float
+    window: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Rotary position embedding, with every kind of scaling reduced to a period for each pair and one magnitude."""
+
+    periods: np.ndarray  # Pair `i` turns by `position / periods[i]` radians.
+    adjacent_pairs: bool
+    head_size: int
+    magnitude: float = 1.0
+    long_periods: np.ndarray | None = None  # LongRoPE's, for every token of a sequence that is longer than the next
+    short_range: int | None = None
+
+    @property
+    def pairs(self) -> np.ndarray:
+        """`[2, pairs]`: where each pair's two elements are in a head."""
+        places = np.arange(2 * len(self.periods))
+        return places.reshape(-1, 2).T if self.adjacent_pairs else places.reshape(2, -1)
+
+    def angles(self, positions: np.ndarray, is_long: np.ndarray) -> np.ndarray:
+        """`[tokens, pairs]`"""
+        if self.long_periods is None:
+            return positions[:, None] / self.periods
+        return positions[:, None] / np.where(is_long[:, None], self.long_periods, self.periods)
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """The roots and all that they need, each after its inputs. A deep model would overflow a recursion."""
+    done: dict[Node, None] = {}
+    pending: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    while pending:
+        node, inputs = pending[-1]
+        if (unseen := next((source for source in inputs if source not in done), None)) is not None:
+            pending.append((unseen, iter(unseen.inputs)))
+            continue
+        pending.pop()
+        if node is not None:
+            done[node] = None
+    return list(done)

@@ -1,0 +1,71 @@
+"""One call of a model: its checks, and then the CPU's program or mlx-lm's own layers."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..backends.base import Backend, check_ids, dtype_name
+from ..backends.cpu.runtime.bridge import to_numpy
+from ..errors import InputError
+from ..support.forks import refuse_if_forked
+from . import cache_bridge, long_rope
+from .description import Description
+from .logits import Logits
+from .retracing import Tracker
+from .rope import with_long_factors
+
+
+class Runner:
+    def __init__(self, description: Description, backend: Backend[Any]) -> None:
+        self.description, self.is_lazy = description, backend.is_lazy
+        self.short_range = description.layers[0].rope.short_range
+        self.extra_layers = [long_rope.TokenHistory()] if self.short_range else []
+        self._tracker = Tracker() if backend.name == "cpu" else None
+
+    def program(self, model: Any) -> Any:
+        """The model as it is now, lowered onto the CPU's kernels. None if it isn't run that way."""
+        refuse_if_forked()
+        return self._tracker and self._tracker.program(model)
+
+    def call(self, model: Any, inputs: mx.array, caches: Any, embeddings: mx.array | None) -> Logits:
+        if caches is not None and len(caches) != (layers := len(self.description.layers) + len(self.extra_layers)):
+            raise InputError(f"the cache has {len(caches)} layers, but the model has {layers}")
+        if embeddings is not None:  # With no ids to run again, LongRoPE has the long factors throughout.
+            caches = caches and caches[: len(self.description.layers)]
+            return self._by_layers(model, inputs, caches, [True], embeddings.astype(self.description.dtype))
+        self._check(inputs, is_step=caches is not None)
+        forward = functools.partial(self._forward, model)
+        if self.short_range:
+            return long_rope.run(forward, self.short_range, inputs, caches)
+        return forward(inputs, caches, [False] * len(inputs))
+
+    def _check(self, ids: mx.array, is_step: bool) -> None:
+        if not isinstance(ids, mx.array) or ids.ndim != 2 or not ids.size or not mx.issubdtype(ids.dtype, mx.integer):
+            found = f"{dtype_name(ids.dtype)} {list(ids.shape)}" if isinstance(ids, mx.array) else type(ids).__name__
+            raise InputError(f"a model takes token ids as an MLX array [batch, length], not {found}")
+        if self.is_lazy and is_step and ids.shape[1] == 1:
+            return  # Looking would make generation wait for each token. The lookup clamps it.
+        try:
+            mx.eval(ids)
+        except ValueError:  # Inside `mx.compile`, ids have no values.
+            if self.is_lazy:
+                return
+        self.check_ids(to_numpy(ids))
+
+    def check_ids(self, ids: Any) -> None:
+        check_ids(np.asarray(ids), self.description.embedding.shape[0])
+
+    def _forward(self, model: Any, ids: mx.array, caches: Any, is_long: Sequence[bool]) -> Logits:
+        if (lowered := self.program(model)) and cache_bridge.takes(caches):
+            return cache_bridge.run(lowered, np.asarray(ids), caches, is_long)
+        return self._by_layers(model, ids, caches, is_long, None)
+
+    def _by_layers(
+        self, model: Any, ids: mx.array, caches: Any, is_long: Sequence[bool], embeddings: mx.array | None
+    ) -> Logits:
+        with with_long_factors(is_long):
+            hidden = model.model(ids, caches, *[embeddings] * (embeddings is not None))
+        return Logits(hidden if self.is_lazy else hidden.astype(mx.float32), model.head)

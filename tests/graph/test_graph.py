@@ -1,0 +1,133 @@
+"""The graph's interpreter against the oracle and MLX, and the CPU's lowering against the interpreter."""
+
+import threading
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.backends.cpu import CpuLinear
+from kopitiam_mlx.backends.cpu.kernels import maps
+from kopitiam_mlx.backends.cpu.lowering import LoweredModel
+from kopitiam_mlx.formats.synthetic import random_matrix
+from kopitiam_mlx.graph import interpreter
+from kopitiam_mlx.graph.fusing import fused
+from kopitiam_mlx.graph.nodes import VIEWS, UnlowerableError, ancestors
+from kopitiam_mlx.graph.tracing import trace
+from kopitiam_mlx.models.architectures import ARCHITECTURES
+from kopitiam_mlx.models.retracing import traced
+
+from ..builders import normal, worst_error
+from ..oracle.fixtures import ORACLE_LOGITS, oracle
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_the_interpreted_graph_gives_the_oracles_logits_fused_or_not(name):
+    path, ids, wanted = oracle(name)
+    model = km.load(path, backend="cpu")[0]
+    graph = traced(model)
+    for output in (graph, fused(graph)):
+        assert worst_error(interpreter.interpret(output, ids[0].tolist(), True), wanted["logits"]) < ORACLE_LOGITS
+    working = [node for node in ancestors([fused(graph)]) if node.operation not in (*VIEWS, "constant")]
+    assert len(working) < 45 * len(model.model.layers)
+
+
+def heads(x):
+    return x.reshape(*x.shape[:2], 7, 10)
+
+
+def top(x):
+    return mx.take_along_axis(x, mx.argpartition(x, -5, axis=-1)[..., -5:], axis=-1)
+
+
+ROW_FUNCTIONS = {
+    "arithmetic": lambda x: -(x + 1) * x / (mx.square(x) + 2) - mx.abs(x),
+    "roots": lambda x: mx.sqrt(mx.abs(x)) + mx.rsqrt(mx.abs(x) + 1),
+    "curves": lambda x: mx.sigmoid(30 * x) + mx.tanh(20 * x) * mx.exp(x),
+    "tanh near zero": lambda x: mx.tanh(x * 1e-3),
+    "bounds": lambda x: mx.clip(x, -0.1, 0.05),
+    "softmax": lambda x: mx.softmax(heads(x) * 20, axis=-1),
+    "a norm of each head": lambda x: mx.fast.rms_norm(heads(x), WEIGHT, 1e-5),
+    "a sum down an axis": lambda x: (heads(x) * WEIGHT).sum(axis=-2),
+    "a maximum of two axes": lambda x: heads(x).max(axis=(-2, -1))[..., None] + x.mean(axis=-1, keepdims=True),
+    "a transposed reshape": lambda x: heads(x).swapaxes(-1, -2).reshape(x.shape) + x,
+    "a transposed sum": lambda x: heads(x).swapaxes(-1, -2).sum(axis=-1),
+    "a stride": lambda x: x[..., 1::3] * x[..., 2::3],
+    "a split and a join": lambda x: mx.concatenate(mx.split(heads(x), [3], axis=-1)[::-1], axis=-1),
+    "a repeat": lambda x: mx.repeat(heads(x), 2, axis=-2),
+    "constants": lambda x: heads(x) + mx.exp(WEIGHT * mx.array(3.3, mx.bfloat16)),
+    "many inputs": lambda x: sum(x[..., start : start + 9] for start in range(20)),
+    "the largest five": lambda x: top(x).sum(axis=-1, keepdims=True),
+    "a sort with ties": lambda x: mx.take_along_axis(x, mx.argsort(mx.maximum(x, 0), axis=-1), axis=-1),
+    "a ragged product of a view": lambda x: PRODUCT(x[..., 3:48]) * 2,
+    "nothing": lambda x: x,
+}
+WEIGHT = normal(10)
+TABLE, PRODUCT = (CpuLinear(random_matrix("F32", shape)) for shape in ((9, 70), (33, 45)))
+IDS = list(range(9))
+
+
+def graph_of(function):
+    return trace(lambda ids, caches: function(TABLE.lookup(ids, mx.float32)), 0)
+
+
+@pytest.mark.parametrize("name", ROW_FUNCTIONS)
+def test_each_operation_is_interpreted_as_mlx_runs_it_and_lowered_as_interpreted(name):
+    graph = graph_of(function := ROW_FUNCTIONS[name])
+    wanted = interpreter.interpret(graph, IDS)
+    assert worst_error(wanted, function(TABLE.lookup(mx.array([IDS]), mx.float32)).reshape(9, -1)) < 1e-5
+    lowered = LoweredModel(graph, "float32")
+    assert worst_error(lowered.step([(lowered.new_state(), IDS, 9)])[0], wanted) < 1e-5
+
+
+def test_every_elementwise_function_has_a_kernel():
+    assert maps.FUNCTIONS.keys() == interpreter.FUNCTIONS.keys()
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (mx.arctan, "ArcTan"),
+        (lambda x: x.astype(mx.int32), "AsType"),
+        (lambda x: heads(x) @ WEIGHT[:, None], "Matmul"),
+        (lambda x: x * x.sum().item(), "can't be traced"),
+    ],
+)
+def test_what_has_no_kernel_is_refused_by_name(function, named):
+    with pytest.raises(UnlowerableError, match=named):
+        graph_of(function)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda x, ids, cache: x * ids,
+        lambda x, ids, cache: x + cache.offset,
+        lambda x, ids, cache: cache.update_and_fetch(x, x)[0] * 2,
+    ],
+    ids=["ids", "position", "stored keys"],
+)
+def test_state_that_is_used_outside_its_marker_is_refused(misuse):
+    with pytest.raises(UnlowerableError, match="unusual use"):
+        trace(lambda ids, caches: misuse(TABLE.lookup(ids, mx.float32), ids, caches[0]), 1)
+
+
+def test_a_trace_leaves_other_threads_and_mlx_as_they_were():
+    original, results = mx.fast.rms_norm, []
+
+    def meanwhile(x):
+        thread = threading.Thread(target=lambda: results.append(mx.fast.rms_norm(mx.full((2,), 3.0), None, 0).tolist()))
+        thread.start()
+        thread.join()
+        return mx.fast.rms_norm(x, None, 1e-5)
+
+    graph_of(meanwhile)
+    assert (results, mx.fast.rms_norm) == ([[pytest.approx(1)] * 2], original)
+
+
+def test_not_a_number_passes_through_every_function():
+    table = CpuLinear(km.QuantizedMatrix.from_bytes("nan", "F32", np.full((1, 70), np.nan, np.float32)))
+    for name in ("curves", "bounds", "softmax", "the largest five", "tanh near zero"):
+        lowered = LoweredModel(trace(lambda ids, _: ROW_FUNCTIONS[name](table.lookup(ids, mx.float32)), 0), "float32")  # noqa: B023
+        assert np.isnan(lowered.step([(lowered.new_state(), [0])])[0]).all()
