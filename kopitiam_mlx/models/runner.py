@@ -8,7 +8,6 @@ import mlx.core as mx
 import numpy as np
 
 from ..backends.base import Backend, check_ids, dtype_name
-from ..backends.cpu.runtime.bridge import to_numpy
 from ..errors import InputError
 from ..support.forks import refuse_if_forked
 from . import cache_bridge, long_rope
@@ -46,21 +45,20 @@ class Runner:
         if not isinstance(ids, mx.array) or ids.ndim != 2 or not ids.size or not mx.issubdtype(ids.dtype, mx.integer):
             found = f"{dtype_name(ids.dtype)} {list(ids.shape)}" if isinstance(ids, mx.array) else type(ids).__name__
             raise InputError(f"a model takes token ids as an MLX array [batch, length], not {found}")
-        if self.is_lazy and is_step and ids.shape[1] == 1:
-            return  # Looking would make generation wait for each token. The lookup clamps it.
-        try:
-            mx.eval(ids)
-        except ValueError:  # Inside `mx.compile`, ids have no values.
-            if self.is_lazy:
+        # The CPU's lookup checks them itself. In a lazy step it clamps them, since looking would make a GPU wait.
+        if self.is_lazy and not (is_step and ids.shape[1] == 1):
+            try:
+                mx.eval(ids)
+            except ValueError:  # Inside `mx.compile`, ids have no values.
                 return
-        self.check_ids(to_numpy(ids))
+            self.check_ids(ids)
 
     def check_ids(self, ids: Any) -> None:
         check_ids(np.asarray(ids), self.description.embedding.shape[0])
 
     def _forward(self, model: Any, ids: mx.array, caches: Any, is_long: Sequence[bool]) -> Logits:
         if (lowered := self.program(model)) and cache_bridge.takes(caches):
-            return cache_bridge.run(lowered, np.asarray(ids), caches, is_long)
+            return cache_bridge.run(lowered, ids, caches, is_long)
         return self._by_layers(model, ids, caches, is_long, None)
 
     def _by_layers(

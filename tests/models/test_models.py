@@ -95,6 +95,24 @@ def test_prompt_caches_can_be_copied_and_saved(llama, tmp_path):
         assert tokens(*llama, IDS[0, 20:], prompt_cache=kept) == tokens(*llama, IDS[0])
 
 
+def test_a_copied_cache_survives_a_trim_and_a_whole_block_of_rows(llama):
+    model, cache, ids = llama[0], make_prompt_cache(llama[0]), mx.tile(IDS, (1, 7))
+    model(ids[:, :256], cache=cache)  # These fill the cache's first block exactly.
+    copied, wanted = copy.deepcopy(cache), model(ids)[:, 256:]
+    trim_prompt_cache(cache, 256)
+    model(ids[:, 3:259], cache=cache)
+    assert worst_error(model(ids[:, 256:], cache=copied), wanted) < FLOAT32_LOGITS
+
+
+def test_a_refused_call_leaves_the_cache_as_it_was(tmp_path):
+    model = km.load(write_tiny(tmp_path, "llama"), dtype="float32", backend="cpu")[0]
+    model(IDS[:, :20], cache=(cache := make_prompt_cache(model)))
+    for ids, cause in ((IDS[:, :3] + VOCABULARY, "vocabulary"), (mx.tile(IDS, (2, 1)), "batch of 2")):
+        with pytest.raises(km.InputError, match=cause):
+            model(ids, cache=cache)
+    assert worst_error(model(IDS[:, 20:], cache=cache), model(IDS)[:, 20:]) < FLOAT32_LOGITS
+
+
 def test_a_rotating_cache_works(llama):
     assert tokens(*llama, IDS[0], max_kv_size=100) == tokens(*llama, IDS[0])
 

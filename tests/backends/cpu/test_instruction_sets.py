@@ -9,6 +9,7 @@ from kopitiam_mlx.backends import cpu
 from kopitiam_mlx.backends.cpu import instruction_sets
 from kopitiam_mlx.backends.cpu.instruction_sets import INSTRUCTION_SETS
 from kopitiam_mlx.backends.cpu.kernels import products
+from kopitiam_mlx.backends.cpu.lowering.body import Body
 from kopitiam_mlx.backends.cpu.panels import Layout
 from kopitiam_mlx.formats.form import Coded
 from kopitiam_mlx.formats.synthetic import random_matrix
@@ -77,8 +78,9 @@ def test_rows_are_looked_up(isa):
         linear.lookup(mx.array([45]), mx.float32)
 
 
-def test_a_whole_model_is_right(isa, tmp_path):
+def test_a_whole_model_is_right(isa, tmp_path, monkeypatch):
     path = write_tiny(tmp_path, "gemma3")
+    monkeypatch.setattr(Body, "_keep", lambda *_: [])  # Its caches' addresses mean nothing under the emulator.
     assert worst_error(km.load(path, dtype="float16", backend="cpu")[0](IDS), reference_logits(path)) < 3e-3
 
 

@@ -101,7 +101,8 @@ def test_kernels_are_cached_for_each_cpu_and_a_bad_cache_does_no_harm(tmp_path):
         file.write_bytes(b"damaged")
     assert run() == (result, 1)
     for file in tmp_path.rglob("*.nbc"):  # Sound as a pickle, but with the machine code changed.
-        content = bytearray(file.read_bytes())
+        if (content := bytearray(file.read_bytes())) == b"damaged":  # another CPU's
+            continue
         start = content.index(b"\x7fELF" if sys.platform == "linux" else b"\xcf\xfa\xed\xfe") + 64
         content[start : start + 400] = b"\xff" * 400
         file.write_bytes(content)

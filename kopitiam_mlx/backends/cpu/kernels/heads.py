@@ -11,6 +11,7 @@ from .maps import row
 FIRST_TOKEN, LENGTH, PAST, SEEN_FROM, SEQUENCE_WORDS = range(5)
 # Each sequence's cache of one store is `[heads, capacity, size]`. Position `p` is in row `p % capacity`.
 ADDRESS, CAPACITY, CACHE_WORDS = range(3)
+KEEP_SHARES = 2  # tasks for each sequence
 
 
 class Stored(NamedTuple):
@@ -57,10 +58,11 @@ def keep(
     sequences: Address,
     caches: Address,
 ) -> None:
-    """One task for each sequence: copy its new rows into its cache, once nothing needs those that they replace."""
-    sequence, cache = sequences + index * 8 * SEQUENCE_WORDS, caches + index * 8 * CACHE_WORDS
+    """Copy a share of one sequence's new rows into its cache, once nothing needs those that they replace."""
+    number = index // KEEP_SHARES
+    sequence, cache = sequences + number * 8 * SEQUENCE_WORDS, caches + number * 8 * CACHE_WORDS
     first, length, capacity = sequence.word(FIRST_TOKEN), sequence.word(LENGTH), cache.word(CAPACITY)
-    with code.range(stored.heads) as head, code.range(length) as token:
+    with code.range(stored.heads, index % KEEP_SHARES, KEEP_SHARES) as head, code.range(length) as token:
         place = head * capacity + (sequence.word(PAST) + token) % capacity
         values = (new + (head * room + first + token) * stored.row_bytes).load(I8, stored.row_bytes)
         code.address(cache.word(ADDRESS) + place * stored.row_bytes).store(values)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from .state import SequenceState
 class Advance(NamedTuple):
     """What one sequence does in a step."""
 
-    state: SequenceState
+    state: Any  # a `SequenceState`, or something else that has caches to lend
     ids: Sequence[int]
     wanted: int = 1  # the number of its last tokens whose logits are wanted
     is_long: bool = False  # for LongRoPE
@@ -31,7 +31,7 @@ class LoweredModel:
         self.vocabulary = min(table.rows for table in tables)
         body, head = body_and_head(fused(logits))
         self.body, self.head = Body(body, tables[0].layout.isa, cache_dtype), Section(head)
-        self.width = body.shape[0]  # of the row that the body hands to the head
+        self._width = body.shape[0]  # of the row that the body hands to the head
 
     def new_state(self, longest_draft: int | None = None) -> SequenceState:
         return SequenceState(self.body.stores, longest_draft)
@@ -39,28 +39,31 @@ class LoweredModel:
     def step(self, advances: Sequence[Advance]) -> list[np.ndarray]:
         """Advance sequences of any lengths together. Returns each one's logits, `[wanted, vocabulary]`."""
         advances = [Advance(*advance) for advance in advances]
+        logits = self.head.apply(self.rows(advances))
+        ends = list(itertools.accumulate(min(advance.wanted, len(advance.ids)) for advance in advances))
+        return [logits[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    def rows(self, advances: Sequence[Advance]) -> np.ndarray:
+        """The same without the head: what it takes for each wanted token, end to end."""
         ids = [np.asarray(advance.ids, np.int64) for advance in advances]
         for advance, own in zip(advances, ids, strict=True):
             check_ids(own, self.vocabulary)
             advance.state.reserve(len(own))
-        rows = []
+        rows, filled = np.empty((sum(min(a.wanted, len(a.ids)) for a in advances), self._width), np.float32), 0
         for pieces in _pieces(list(map(len, ids))):
             states = [advances[number].state for number, _ in pieces]
             runs = [
-                Run(ids[number][part], state.length, state.table, is_long=advances[number].is_long)
+                Run(ids[number][part], state.length, state.table, state.seen_from, advances[number].is_long)
                 for (number, part), state in zip(pieces, states, strict=True)
             ]
             with lock:
                 results = self.body.advance(runs)
-                self.body.keep(len(runs))
                 for (number, part), state, run in zip(pieces, states, runs, strict=True):
                     state.advance(len(run.ids))
-                    unwanted = max(len(ids[number]) - advances[number].wanted - part.start, 0)
-                    rows.append(results[unwanted : len(run.ids)].copy())
-                    results = results[len(run.ids) :]
-        logits = self.head.apply(np.concatenate(rows)) if rows else np.empty((0, self.vocabulary), np.float32)
-        ends = list(itertools.accumulate(min(a.wanted, len(a.ids)) for a in advances))
-        return [logits[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+                    wanted = results[max(len(ids[number]) - advances[number].wanted - part.start, 0) : len(run.ids)]
+                    rows[filled : filled + len(wanted)] = wanted
+                    results, filled = results[len(run.ids) :], filled + len(wanted)
+        return rows
 
 
 def _pieces(lengths: list[int]) -> Iterator[list[tuple[int, slice]]]:

@@ -1,8 +1,7 @@
 """The part of a model that reads ids, positions and caches, for any mix of sequences in one run."""
 
-import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +12,13 @@ from ..kernels import heads
 from ..kernels.attention import Heads, attend
 from ..linear import MAX_TOKENS, PADDED, ROOM
 from ..runtime.memory import scratch
-from ..runtime.programs import Count, KernelCall, Program, Wave
+from ..runtime.programs import Count, KernelCall, Wave
 from .section import Section
 from .state import Store
 from .views import View
 
 NO_WINDOW = 2**30
-_SEQUENCES = Count("sequences")
+_SHARES_OF_SEQUENCES = Count("sequences", heads.KEEP_SHARES)
 
 
 class Run(NamedTuple):
@@ -51,9 +50,7 @@ class Body(Section):
         shapes = [(store.stored.heads, ROOM, store.stored.row_bytes) for store in self.stores]
         ends = list(itertools.accumulate(int(np.prod(shape)) for shape in shapes))
         memory = np.split(scratch("new keys and values", (max([0, *ends]),), np.uint8), ends)
-        self.new = [
-            part.reshape(shape) for part, shape in zip(memory, shapes, strict=False)
-        ]  # by store, for the last run
+        self._new = [part.reshape(shape) for part, shape in zip(memory, shapes, strict=False)]
         self._ids = np.zeros(ROOM, np.int64)
         self._sequences = np.zeros((MAX_TOKENS, heads.SEQUENCE_WORDS), np.int64)
         self._caches = np.ones((len(stores), MAX_TOKENS, heads.CACHE_WORDS), np.int64)
@@ -61,9 +58,10 @@ class Body(Section):
         self._narrow_heads: dict[Heads, None] = {}
         self._heads: dict[Heads, Heads] = {}  # the variant of each that this run uses
         super().__init__(output)
+        self._work.append(self._keep)
 
     def advance(self, runs: Sequence[Run]) -> np.ndarray:
-        """For up to MAX_TOKENS tokens in all. The result and `new` are scratch: hold the lock until they are read."""
+        """For up to MAX_TOKENS tokens in all. The result is scratch: hold the lock until it has been read."""
         lengths, tokens = [len(run.ids) for run in runs], 0
         for number, (run, length) in enumerate(zip(runs, lengths, strict=True)):
             self._ids[tokens : tokens + length] = run.ids
@@ -78,21 +76,17 @@ class Body(Section):
         self._heads = {
             h: h._replace(lanes=2 * h.lanes) if longest * h.group > h.lanes else h for h in self._narrow_heads
         }
-        counts = {h: h.keys.heads * sum(map(h.tiles, lengths)) for h in self._heads.values()}
-        return self.run(tokens, counts, tuple(counts))  # type: ignore[arg-type]
+        counts: dict[Hashable, int] = {h: h.keys.heads * sum(map(h.tiles, lengths)) for h in self._heads.values()}
+        return self.run(tokens, counts | {_SHARES_OF_SEQUENCES.name: len(runs)}, tuple(counts))
 
-    def keep(self, sequences: int) -> None:
-        """Copy the new keys and values of the last run's sequences into their caches."""
-        self._keeping.run({_SEQUENCES.name: sequences})
-
-    @functools.cached_property
-    def _keeping(self) -> Program:
+    def _keep(self, tile: int) -> list[Wave]:
+        """The last wave copies the new keys and values into each sequence's caches."""
         shared = {"room": ROOM, "sequences": self._sequences}
         calls = [
             KernelCall(heads.keep, store.stored, shared | {"new": new, "caches": caches})
-            for store, new, caches in zip(self.stores, self.new, self._caches, strict=True)
+            for store, new, caches in zip(self.stores, self._new, self._caches, strict=True)
         ]
-        return Program([Wave(_SEQUENCES, calls)])
+        return [Wave(_SHARES_OF_SEQUENCES, calls)] * bool(calls)
 
     # The operations that only a body has. Ids and positions reach their kernels through tables.
 
@@ -118,7 +112,7 @@ class Body(Section):
 
     def store(self, node: Node, x: View) -> None:
         number = self._numbers[node]
-        self.each_token(heads.store, self.stores[number].stored, [self.contiguous(x)], new=self.new[number], room=ROOM)
+        self.each_token(heads.store, self.stores[number].stored, [self.contiguous(x)], new=self._new[number], room=ROOM)
 
     def attention(self, node: Node, queries: View, *_: None) -> View:
         keys, values = (self._numbers[source] for source in node.inputs[1:])
@@ -134,8 +128,8 @@ class Body(Section):
                 "out": out.array(),
                 "out_stride": out.buffer.steps[0],
                 "sequences": self._sequences,
-                "new_keys": self.new[keys],
-                "new_values": self.new[values],
+                "new_keys": self._new[keys],
+                "new_values": self._new[values],
                 "room": ROOM,
                 "key_caches": self._caches[keys],
                 "value_caches": self._caches[values],

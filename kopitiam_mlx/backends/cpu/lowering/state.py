@@ -23,6 +23,8 @@ class Store(NamedTuple):
 
 
 class SequenceState:
+    seen_from = 0  # It has no padding.
+
     def __init__(self, stores: Sequence[Store], longest_draft: int | None) -> None:
         """A windowed layer keeps its window and `longest_draft` more, or everything if that is None."""
         self.length = 0
