@@ -11,7 +11,7 @@ from ..files.blocks import Blocks
 from ..files.model import ModelFile
 from ..formats.matrix import BlockWeights, QuantizedMatrix
 from ..graph.nodes import Rope
-from .architectures import ARCHITECTURES, Architecture
+from .families import ARCHITECTURES, Architecture
 from .rope import read_rope, window_rope
 from .settings import Settings
 

@@ -15,7 +15,7 @@ from kopitiam_mlx.graph import interpreter
 from kopitiam_mlx.graph.fusing import fused
 from kopitiam_mlx.graph.nodes import VIEWS, UnlowerableError, ancestors
 from kopitiam_mlx.graph.tracing import trace
-from kopitiam_mlx.models.architectures import ARCHITECTURES
+from kopitiam_mlx.models.families import ARCHITECTURES
 from kopitiam_mlx.models.retracing import traced
 
 from ..builders import normal, worst_error

@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import mlx.core as mx
 import numpy as np
 
 from kopitiam_mlx.models.model import build_model
+from kopitiam_mlx.models.sequences import new_sequence
 
 
 def _in_layers(change):
@@ -40,3 +42,10 @@ def faulty_model(fault, description, backend):
     if in_model:
         in_model(model)
     return model
+
+
+def judged(check, model):
+    """Whether the harness would accept the model."""
+    sequence = new_sequence(model)
+    error, limit = check.error_and_limit(lambda ids: sequence.advance(mx.array(ids))[0])
+    return error <= limit

@@ -1,19 +1,17 @@
 """Every architecture against logits that none of our code produced."""
 
-import mlx.core as mx
 import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx.bench.measure.model_reference import LogitsCheck
 from kopitiam_mlx.files.model import open_model
-from kopitiam_mlx.models.architectures import ARCHITECTURES
 from kopitiam_mlx.models.description import describe
+from kopitiam_mlx.models.families import ARCHITECTURES
 from kopitiam_mlx.models.model import build_model
-from kopitiam_mlx.models.sequences import new_sequence
 
 from ..builders import worst_error
 from ..models.tiny_models import cached_logits
-from .faults import FAULTS, faulty_model
+from .faults import FAULTS, faulty_model, judged
 from .fixtures import ORACLE_LOGITS, oracle
 
 
@@ -33,12 +31,6 @@ def test_the_oracle_catches_each_seeded_fault(fault, name):
     path, ids, wanted = oracle(FAULTS[fault][0])
     model = faulty_model(fault, describe(open_model(path), "float32"), name)
     assert worst_error(model(ids)[0], wanted["logits"]) > 1000 * ORACLE_LOGITS
-
-
-def judged(check, model):
-    sequence = new_sequence(model)
-    error, limit = check.error_and_limit(lambda ids: sequence.advance(mx.array(ids))[0])
-    return error <= limit
 
 
 @pytest.mark.parametrize("fault", FAULTS)

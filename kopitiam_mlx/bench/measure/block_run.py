@@ -15,7 +15,8 @@ from ...formats.matrix import BlockWeights, QuantizedMatrix
 from ...reference import accuracy
 from ...support.arithmetic import ceil_div
 from ...support.progress import Reporter
-from ..contenders import CONTENDERS, Contender, TimedCall
+from ..contenders import CONTENDERS
+from ..contenders.base import Contender, TimedCall
 from ..hardware import limits
 from ..report.records import Entrant, Result, Row, Workload
 from .fitting import copy_count

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...formats.matrix import BlockWeights
 from ...support import capacity
 from ...support.text import byte_size
-from ..contenders import Contender
+from ..contenders.base import Contender
 from ..hardware import machine
 
 MAX_COPIES = 1024
