@@ -131,8 +131,9 @@ def test_prefill_computes_no_logits_but_a_direct_call_gets_them_all(tmp_path, mo
 def test_a_draft_model_changes_nothing_past_a_window(tmp_path, backend):
     model, tokenizer = km.load(write_tiny(tmp_path, "gemma3"), dtype="float32", backend=backend)
     draft, prompt = km.load(write_tiny(tmp_path, "qwen2"), backend="cpu")[0], IDS[0, :9].tolist()
+    count = 4 if backend == "metal" else 20  # The simulator is slow.
     plain, drafted = (
-        [response.token for response in mlx_lm.stream_generate(model, tokenizer, prompt, 4, draft_model=helper)]
+        [response.token for response in mlx_lm.stream_generate(model, tokenizer, prompt, count, draft_model=helper)]
         for helper in (None, draft)
     )
     assert plain == drafted

@@ -12,16 +12,20 @@ from hypothesis import strategies as st
 import kopitiam_mlx as km
 from kopitiam_mlx.bench.contenders import ggml
 from kopitiam_mlx.bench.contenders.llama_model import LlamaModel
+from kopitiam_mlx.bench.measure.model_reference import LogitsCheck
 from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 from kopitiam_mlx.files.header import LazyArray
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.formats.form import Coded
 from kopitiam_mlx.formats.matrix import BlockWeights
 from kopitiam_mlx.formats.types import FORMATS
+from kopitiam_mlx.models.description import describe
+from kopitiam_mlx.models.model import build_model
 from kopitiam_mlx.reference import accuracy
 
 from ..builders import REAL_IO, REAL_LAYER, expected, worst_error
 from ..models.tiny_models import CONTEXT, IDS, VARIANTS, cached_logits, write_tiny
+from ..oracle.faults import faulty_model, judged
 from .real_models import CACHE, smollm2
 
 pytestmark = pytest.mark.peer
@@ -76,6 +80,23 @@ def test_logits_are_llama_cpps_for_a_prompt_and_for_cached_steps(tmp_path, varia
     wanted = [peer.extend(tokens[:prompt]), *(peer.extend([token]) for token in tokens[prompt:])]
     model = km.load(path, dtype="float32", backend=name, context=context)[0]
     assert worst_error(cached_logits(model, ids, prompt)[0, prompt - 1 :], np.array(wanted)) < PEER_LOGITS
+
+
+@pytest.mark.parametrize("model", ["SmolLM2", *VARIANTS])
+def test_the_harness_passes_llama_cpp(tmp_path, model):
+    path = smollm2("Q4_K_M") if model == "SmolLM2" else write_tiny(tmp_path, model, "Q4_0")
+    check = LogitsCheck(describe(open_model(path), context=256))
+    error, limit = check.error_and_limit(LlamaModel(path, 256).extend)
+    print(f"{model}: llama.cpp's error is {error:.3f}, and the limit {limit:.3f}")
+    assert error <= limit
+
+
+def test_the_harness_fails_seeded_faults_in_a_real_model():
+    description = describe(open_model(smollm2("Q4_K_M")))
+    check = LogitsCheck(description)
+    assert judged(check, build_model(description, "cpu"))
+    for fault in ("no RoPE", "the wrong RoPE pairing"):
+        assert not judged(check, faulty_model(fault, description, "cpu"))
 
 
 def test_a_model_on_metal_gives_llama_cpps_logits(tmp_path, kernels_win):
