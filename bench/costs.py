@@ -17,6 +17,7 @@ from kopitiam_mlx.bench.measure.sampling import Sampler
 from kopitiam_mlx.bench.workloads.presets import PRESETS
 from kopitiam_mlx.bench.workloads.synthetic import RandomTensor, block_tensors, model_contents, vocabulary, write_gguf
 from kopitiam_mlx.formats.types import FORMATS
+from kopitiam_mlx.models.retracing import Tracker
 from tests.builders import REAL_LAYER, normal
 
 FIRST_RESULT = """
@@ -136,6 +137,11 @@ def whole_model(folder):
     for label, runs in (("compiling its kernels", 1), ("with kernels cached", 3)):
         seconds = process_seconds(*words, runs=runs, NUMBA_CACHE_DIR=str(folder / "numba-model"))
         yield f"`generate` to the first token and exit, 1.5B Q4_K_M, {label}", f"{seconds:.1f} s"
+    model = km.load(path)[0]
+    yield (
+        "Tracing and lowering it, which is part of loading",
+        f"{median_seconds(lambda: Tracker().program(model)):.2f} s",
+    )
     libraries = f"import mlx_lm; km.GatedMLP.from_gguf({str(REAL_LAYER)!r})"
     _, kept = memory(libraries, f"loaded = km.load({str(path)!r})")
     _, tokenizer = memory(libraries, f"loaded = km.load_tokenizer({str(path)!r})")

@@ -1,12 +1,15 @@
 """Running a CPU program on mlx-lm's own caches.
 
 A copy of a cache shares its memory, so kernels can't simply write to it. The cache first takes zeros through its own
-method, which makes MLX give it memory that nothing else sees. The kernels then fill those rows in.
+method, which makes MLX give it memory that nothing else sees. The kernels then fill those rows in. No copy
+can see past them, so later calls add rows in place for as long as nothing else has changed the cache.
 """
 
+import copy
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -36,6 +39,18 @@ class _BorrowedState:
         self.length += tokens
 
 
+class _Claim(NamedTuple):
+    """How the last call left a sequence's caches."""
+
+    length: int
+    stores: Sequence[Store]  # of the model that ran
+    memory: np.ndarray
+    arrays: list[mx.array]  # While these share the memory, any update by MLX moves the cache elsewhere.
+
+
+_claims: weakref.WeakKeyDictionary[Any, _Claim] = weakref.WeakKeyDictionary()  # by the first layer's cache
+
+
 def takes(caches: Sequence[Any] | None) -> bool:
     return all(type(cache) in (KVCache, BatchKVCache) for cache in caches or ())
 
@@ -60,6 +75,28 @@ def run(lowered: LoweredModel, ids: mx.array, caches: Sequence[Any] | None, is_l
 
 
 def _borrowed(stores: Sequence[Store], caches: Sequence[Any], batch: int, length: int) -> list[_BorrowedState]:
+    past = caches[0].size()
+    found = _grown_in_place(stores, caches, batch, length)
+    if found is None:
+        found = _grown_by_mlx(stores, caches, batch, length)
+    paddings = to_numpy(caches[0].left_padding).tolist() if isinstance(caches[0], BatchKVCache) else [0] * batch
+    tables = (found[:, :2] + np.outer(found[:, 2], [row, 0]) for row in range(batch))
+    return [_BorrowedState(past, table, padding) for table, padding in zip(tables, paddings, strict=True)]
+
+
+def _grown_in_place(stores: Sequence[Store], caches: Sequence[Any], batch: int, length: int) -> np.ndarray | None:
+    claim = _claims.pop(caches[0], None)
+    if not claim or claim.stores is not stores or batch > 1 or any(cache.offset != claim.length for cache in caches):
+        return None
+    if claim.length + length > claim.memory[:, 1].min() or not np.array_equal(_memories(stores, caches), claim.memory):
+        return None
+    for cache in caches:
+        cache.offset += length
+    _claims[caches[0]] = claim._replace(length=claim.length + length)
+    return claim.memory
+
+
+def _grown_by_mlx(stores: Sequence[Store], caches: Sequence[Any], batch: int, length: int) -> np.ndarray:
     past, dtype = caches[0].size(), FLOAT_DTYPES[stores[0].stored.dtype]
     zeros = {
         stored: mx.broadcast_to(mx.array(0, dtype), (batch, stored.heads, length, stored.size))
@@ -73,10 +110,16 @@ def _borrowed(stores: Sequence[Store], caches: Sequence[Any], batch: int, length
                 raise InputError(f"the cache holds {list(held)}, which isn't from this model at a batch of {batch}")
         cache.update_and_fetch(*new)
     mx.eval([(cache.keys, cache.values) for cache in caches])
-    found = np.array([_memory(caches[store.layer], _PARTS[store.part], dtype) for store in stores])
-    paddings = to_numpy(caches[0].left_padding).tolist() if isinstance(caches[0], BatchKVCache) else [0] * batch
-    tables = (found[:, :2] + np.outer(found[:, 2], [row, 0]) for row in range(batch))
-    return [_BorrowedState(past, table, padding) for table, padding in zip(tables, paddings, strict=True)]
+    found = _memories(stores, caches)
+    if batch == 1 and type(caches[0]) is KVCache:
+        arrays = [copy.copy(getattr(cache, part)) for cache in caches for part in _PARTS]
+        _claims[caches[0]] = _Claim(past + length, stores, found, arrays)
+    return found
+
+
+def _memories(stores: Sequence[Store], caches: Sequence[Any]) -> np.ndarray:
+    dtype = FLOAT_DTYPES[stores[0].stored.dtype]
+    return np.array([_memory(caches[store.layer], _PARTS[store.part], dtype) for store in stores])
 
 
 def _memory(cache: Any, part: str, dtype: mx.Dtype) -> tuple[int, int, int]:

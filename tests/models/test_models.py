@@ -4,6 +4,8 @@ import mlx.core as mx
 import mlx_lm
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache, trim_prompt_cache
 
 import kopitiam_mlx as km
@@ -20,6 +22,11 @@ FLOAT32_LOGITS = 1e-4  # float32 rounding through a few layers
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return km.load(write_tiny(tmp_path_factory.mktemp("llama"), "llama"), dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def lazy_llama(tmp_path_factory):
+    return km.load(write_tiny(tmp_path_factory.mktemp("lazy"), "llama"), dtype="float32", backend="mlx")[0]
 
 
 def tokens(model, tokenizer, prompt, **options):
@@ -102,6 +109,36 @@ def test_a_copied_cache_survives_a_trim_and_a_whole_block_of_rows(llama):
     trim_prompt_cache(cache, 256)
     model(ids[:, 3:259], cache=cache)
     assert worst_error(model(ids[:, 256:], cache=copied), wanted) < FLOAT32_LOGITS
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from(["cpu", "cpu", "mlx", "copy", "trim"]), st.integers(0, 99)), max_size=14))
+def test_caches_never_disturb_their_copies(llama, lazy_llama, actions):
+    models = {"cpu": llama[0], "mlx": lazy_llama}
+    llama[0](IDS[:, :5], cache=(first := make_prompt_cache(llama[0])))
+    held = [(first, IDS[0, :5].tolist())]
+    for action, number in actions:
+        cache, ids = held[number % len(held) if number > 60 else 0]
+        if action == "copy":
+            held.append((copy.deepcopy(cache), list(ids)))
+        elif action == "trim":
+            del ids[len(ids) - trim_prompt_cache(cache, 1) :]
+        else:
+            mx.eval(models[action](mx.array([[number]]), cache=cache))
+            ids.append(number)
+    for cache, ids in held:
+        wanted = llama[0](mx.array([[*ids, 7]]))[:, -1:]
+        assert worst_error(llama[0](mx.array([[7]]), cache=cache), wanted) < FLOAT32_LOGITS
+
+
+def test_another_writer_ends_the_cpus_claim_on_a_cache(llama, lazy_llama):
+    model, cache = llama[0], make_prompt_cache(llama[0])
+    model(IDS[:, :5], cache=cache)
+    mx.eval(lazy_llama(IDS[:, 5:6], cache=cache))
+    copied = copy.deepcopy(cache)
+    trim_prompt_cache(cache, 1)
+    model(IDS[:, 20:21], cache=cache)
+    assert worst_error(model(IDS[:, 6:], cache=copied), model(IDS)[:, 6:]) < FLOAT32_LOGITS
 
 
 def test_a_refused_call_leaves_the_cache_as_it_was(tmp_path):
