@@ -15,7 +15,8 @@ import kopitiam_mlx as km
 from kopitiam_mlx.bench.measure import block_run
 from kopitiam_mlx.bench.measure.sampling import Sampler
 from kopitiam_mlx.bench.workloads.presets import PRESETS
-from kopitiam_mlx.bench.workloads.synthetic import RandomTensor, block_tensors, model_contents, vocabulary, write_gguf
+from kopitiam_mlx.bench.workloads.synthetic import RandomTensor, block_tensors, vocabulary, write_gguf
+from kopitiam_mlx.bench.workloads.whole_models import model_contents
 from kopitiam_mlx.formats.types import FORMATS
 from kopitiam_mlx.models.retracing import Tracker
 from tests.builders import REAL_LAYER, normal

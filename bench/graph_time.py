@@ -9,7 +9,8 @@ import pytest
 
 from kopitiam_mlx.backends.metal import candidates
 from kopitiam_mlx.bench.workloads.presets import PRESETS
-from kopitiam_mlx.bench.workloads.synthetic import model_contents, write_gguf
+from kopitiam_mlx.bench.workloads.synthetic import write_gguf
+from kopitiam_mlx.bench.workloads.whole_models import model_contents
 from tests import graphs, macs
 
 MODELS = (("smollm2-135m", "Q4_K_M"), ("llama-3.2-1b", "Q4_0"), ("qwen2.5-1.5b", "Q4_K_M"))

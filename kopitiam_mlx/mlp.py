@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from .backends import get_backend
 from .backends.base import Backend, Planned, always, as_mlx, called_in_turn, checked_plan
-from .files.blocks import load_weights
+from .files.blocks import Expert, load_weights
 from .files.model import ModelPath
 from .formats.activations import checked_activation
 from .formats.matrix import BlockWeights, QuantizedMatrix, check_block_shapes
@@ -58,10 +58,10 @@ class GatedMLP(Planned):
         layer: int = 0,
         backend: str = "auto",
         *,
-        expert: int | None = None,
+        expert: Expert = None,
         activation: str | None = None,
     ) -> "GatedMLP":
-        """Load one layer's block, or one expert of it, and nothing else of the file.
+        """Load one layer's block, or one expert of it (a number, or "shared"), and nothing else of the file.
 
         `path` is a GGUF file, any shard of one, `hf:owner/repo/file.gguf` or `hf:owner/repo:Q4_K_M`. `activation`
         ("silu" or "gelu") is needed only for an architecture that isn't known.

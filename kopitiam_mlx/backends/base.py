@@ -44,8 +44,11 @@ def checked_plan(planner: Planner, columns: int, rows: int, shape: Shape, dtype:
 
 
 def activate(gate: mx.array, up: mx.array, activation: str) -> mx.array:
-    linear, cubic = ACTIVATIONS[activation]
-    return gate * mx.sigmoid(gate * (linear + cubic * gate * gate) if cubic else gate) * up
+    linear, cubic, limit = ACTIVATIONS[activation]
+    if limit:
+        gate, up = mx.minimum(gate, limit), mx.clip(up, -limit, limit) + 1
+    steep = gate * (linear + cubic * gate * gate) if cubic else gate if linear == 1 else gate * linear
+    return gate * mx.sigmoid(steep) * up
 
 
 def called_in_turn(gate: Operation, up: Operation, down: Operation, activation: str, x: mx.array) -> mx.array:
@@ -115,7 +118,12 @@ class Backend(abc.ABC, Generic[L]):
 
     @abc.abstractmethod
     def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
-        """`count` blocks, whose gates, ups and downs are each stacked along their rows."""
+        """`count` blocks, whose gates, ups and downs are each stacked along their rows. SQUARED_RELU has no gates."""
+
+    def per_head(self, stack: QuantizedMatrix, heads: int) -> Operation:
+        """From `[..., heads, columns]` to `[..., heads, rows]`, with each head's own matrix."""
+        products = list(map(self.linear, stack.split(heads)))
+        return lambda x: mx.stack([product(x[..., head, :]) for head, product in enumerate(products)], axis=-2)
 
     @abc.abstractmethod
     def run_once(self, x: mx.array, weights: Sequence[Weight], activation: str) -> mx.array:

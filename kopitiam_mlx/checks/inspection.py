@@ -24,13 +24,13 @@ def inspect_model(model: ModelFile, activation: str | None = None) -> dict[str, 
     blocks, groups = Blocks(model, activation or "silu"), defaultdict(list)
     for layer in blocks.layers if blocks.has_layers else []:
         experts = blocks.experts(layer)
-        for expert in experts[: 2 if experts[0] is None else 1]:
+        for expert in (expert for expert in experts[:3] if expert in (None, "shared", 0)):
             try:
                 weights = blocks.weights(layer, expert)
             except KopitiamError as error:
                 note(error)
                 continue
-            count = 0 if expert is None else len(experts) - (experts[0] is None)
+            count = len(experts) - experts.index(0) if expert == 0 else 0
             sizes = weights.nbytes * max(count, 1), weights.loaded_bytes * max(count, 1)
             groups[weights.hidden, weights.ffn, count, tuple(weights.type_names), sizes].append(layer)
     if not blocks.has_layers:

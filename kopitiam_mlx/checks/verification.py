@@ -10,7 +10,7 @@ import numpy as np
 from .. import reference
 from ..backends.base import Backend
 from ..errors import KopitiamError
-from ..files.blocks import Blocks
+from ..files.blocks import Blocks, Expert
 from ..files.model import type_name
 from ..formats.matrix import BlockWeights, QuantizedMatrix
 from ..formats.types import FORMATS_BY_ID
@@ -24,7 +24,7 @@ LENGTHS = (1, 8, 33)  # One for each of the Metal backend's paths.
 @dataclass
 class BlockCheck:
     layer: int
-    expert: int | None
+    expert: Expert
     types: list[str] = field(default_factory=list)
     error: float | None = None  # of the worst row; None if it isn't finite or wasn't measured
     limit: float | None = None

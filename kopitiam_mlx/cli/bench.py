@@ -50,6 +50,10 @@ def _shapes(text: str) -> list[tuple[int, ...]]:
     return [tuple(map(options.between(1, MAX_WIDTH), shape)) for shape in shapes]
 
 
+def _expert(text: str) -> int | str:
+    return text if text == "shared" else int(text)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="?", metavar="MODEL", help=f"{options.MODEL_HELP} (default: a synthetic file)")
@@ -60,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as 1,8,64 (the default; 512 for a model), 1-16, 8-64:8 or 1-512:x2",
     )
     add("--layer", type=int, metavar="N", help="default: 0")
-    add("--expert", type=int, metavar="N")
+    add("--expert", type=_expert, metavar="N", help="a number, or shared")
     options.add_activation(parser)
     add("--whole-model", action="store_true", help="time a prompt and generation, not one block")
     add("--preset", type=_presets, default=[], metavar="LIST", help=f"{', '.join(PRESETS)} (default: {DEFAULT_PRESET})")

@@ -1,4 +1,4 @@
-"""Describe a model's feed-forward blocks, from its header alone."""
+"""Describe a model's feed-forward blocks, and say whether it runs whole."""
 
 import argparse
 
@@ -18,10 +18,13 @@ def run(arguments: argparse.Namespace) -> int:
     from ..checks.inspection import inspect_model
     from ..files.blocks import ranges
     from ..files.model import open_model
+    from ..models.summary import summarize
     from ..support.output import plain, standard_console, table
 
     options.check_json(arguments.json)
-    found = inspect_model(open_model(arguments.model), arguments.activation)
+    file = open_model(arguments.model)
+    found = inspect_model(file, arguments.activation)
+    found["whole_model"] = summarize(file)
     if options.emit_json(arguments.json, found):
         return 0
     console = standard_console()
@@ -50,4 +53,15 @@ def run(arguments: argparse.Namespace) -> int:
         console.print(plain(f"Unsupported: {problem}", "yellow"))
     if (more := len(found["unsupported"]) - MOST_PROBLEMS_SHOWN) > 0:
         console.print(f"--json lists {more} more.")
+    console.print(plain(_whole_model(**found["whole_model"])))
     return 0
+
+
+def _whole_model(
+    runs: bool, reason: str, parameters: int, context: int, weight_bytes: int, cache_bytes_per_token: int
+) -> str:
+    facts = f"{parameters:,} parameters" + (f" and a context of {context:,}" if context else "")
+    if not runs:
+        return f"The file has {facts}. It can't run as a whole model: {reason}."
+    weights, cache = byte_size(weight_bytes), byte_size(1000 * cache_bytes_per_token)
+    return f"It runs as a whole model, with {facts}. That needs {weights}, and {cache} for each 1,000 tokens."

@@ -15,12 +15,13 @@ _SILU = """
 _GELU = "gemma gemma-embedding gemma-embedding2 gemma2 gemma3 gemma4 gemma4-assistant grok jina-bert-v2 spark2_5"
 
 ARCHITECTURE_ACTIVATIONS = dict.fromkeys(_SILU.split(), "silu") | dict.fromkeys(_GELU.split(), "gelu")
+ARCHITECTURE_ACTIVATIONS["gpt-oss"] = "swiglu_oai"
 
 # What `<architecture>.hidden_activation` may say. Plain "gelu" is left out: it means the erf form in some models.
 NAMED_ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu"}
 
 _OTHER_BLOCKS = {
-    "a clamped gate": "gpt-oss minimax-m3",
+    "a clamped gate": "minimax-m3",
     "squared ReLU": "arcee jais2 nemotron nemotron_h nemotron_h_moe plm",
     "a ReLU gate": "smallthinker",
     "a SiTU gate": "inkling2 inkling2_loop kimi-k3 kimi-k31",

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections import defaultdict
+from typing import Literal
 
 from ..errors import InputError
 from ..formats.activations import checked_activation
@@ -11,13 +12,17 @@ from .architectures import ARCHITECTURE_ACTIVATIONS, NAMED_ACTIVATIONS, REFUSED
 from .header import MAX_TENSORS, LazyArray
 from .model import ModelFile, ModelPath, open_model
 
-_DOWN = re.compile(r"blk\.(?P<layer>0|[1-9][0-9]{0,5})\.ffn_down(?:(?P<stack>_exps)|\.(?P<expert>[0-9]{1,5}))?\.weight")
+Expert = int | Literal["shared"] | None  # None is a layer's dense block.
+_DOWN = re.compile(
+    r"blk\.(?P<layer>0|[1-9][0-9]{0,5})\.ffn_down"
+    r"(?:(?P<stack>_exps)|(?P<shared>_shexp)|\.(?P<expert>[0-9]{1,5}))?\.weight"
+)
 _EXTRA_STEPS = {"ffn_sub_norm.weight": "an extra norm", "ffn.act.scales": "scales after its activation"}
 MAX_EXPERTS = 16_384
 
 
 def load_weights(
-    path: ModelPath, layer: int = 0, *, expert: int | None = None, activation: str | None = None
+    path: ModelPath, layer: int = 0, *, expert: Expert = None, activation: str | None = None
 ) -> BlockWeights:
     """One layer's `gate`, `up` and `down` matrices, and its `activation`. Only the header is read."""
     return Blocks(open_model(path), activation).weights(layer, expert)
@@ -30,6 +35,7 @@ class Blocks:
         self.model = model
         self._activation = None if activation is None else checked_activation(activation)
         self._dense: set[int] = set()
+        self._shared: set[int] = set()
         self._experts: dict[int, int] = defaultdict(int)
         for name, tensor in model.tensors.items():
             if match := _DOWN.fullmatch(name):
@@ -40,7 +46,7 @@ class Blocks:
                         raise model.error(f"{name} has {count:,} experts, outside the limits of 1 to {MAX_EXPERTS:,}")
                     self._experts[layer] = max(self._experts[layer], count)
                 else:
-                    self._dense.add(layer)
+                    (self._shared if match["shared"] else self._dense).add(layer)
 
     @property
     def has_layers(self) -> bool:
@@ -52,16 +58,19 @@ class Blocks:
             raise self.model.unsupported("the file has no feed-forward tensors (blk.N.ffn_down.weight)")
         return sorted(self._dense | self._experts.keys())
 
-    def experts(self, layer: int) -> list[int | None]:
+    def experts(self, layer: int) -> list[Expert]:
         """Every value that `expert` can take in this layer."""
-        dense: list[int | None] = [None] if layer in self._dense else []
-        return dense + list(range(self._experts.get(layer, 0)))
+        dense: list[Expert] = [None] if layer in self._dense else []
+        shared: list[Expert] = ["shared"] if layer in self._shared else []
+        return [*dense, *shared, *range(self._experts.get(layer, 0))]
 
     @property
     def activation(self) -> str:
         model, architecture = self.model, self.model.architecture
         if architecture in REFUSED:
             raise model.unsupported(f"{architecture}'s block has {REFUSED[architecture]}, so it isn't SwiGLU or GeGLU")
+        if "prism.hadamard.version" in model.metadata:
+            raise model.unsupported("its weights expect rotated activations (prism.hadamard), which isn't supported")
         if self._activation:
             return self._activation
         advice = 'if you know that it is plain SwiGLU or GeGLU, pass activation="silu" or "gelu" (--activation)'
@@ -73,7 +82,7 @@ class Blocks:
             raise model.unsupported(f"the architecture {architecture!r} is unknown; {advice}")
         return ARCHITECTURE_ACTIVATIONS[architecture]
 
-    def weights(self, layer: int, expert: int | None = None) -> BlockWeights:
+    def weights(self, layer: int, expert: Expert = None) -> BlockWeights:
         activation = self.activation
         layer, expert = self._checked_position(layer, expert)
         self._refuse_extra_steps(layer, expert)
@@ -90,28 +99,33 @@ class Blocks:
         except InputError as error:
             raise self.model.error(f"in layer {layer}, {error}") from None
 
-    def _checked_position(self, layer: int, expert: int | None) -> tuple[int, int | None]:
+    def _checked_position(self, layer: int, expert: Expert) -> tuple[int, Expert]:
         try:
-            layer, expert = operator.index(layer), None if expert is None else operator.index(expert)
+            layer = operator.index(layer)
+            expert = expert if expert in (None, "shared") else operator.index(expert)
         except TypeError:
             raise InputError(f"layer and expert must be whole numbers, not {layer!r} and {expert!r}") from None
         name, count = self.model.name, self._experts.get(layer, 0)
         if layer not in self._dense and not count:
             raise InputError(f"{name}: layer {layer} has no block; the layers are {ranges(self.layers)}")
+        if expert == "shared":
+            if layer not in self._shared:
+                raise InputError(f"{name}: layer {layer} has no shared expert")
+            return layer, expert
         if expert is not None and not count:
             raise InputError(f"{name}: layer {layer} has no experts")
         if (layer not in self._dense) if expert is None else (not 0 <= expert < count):
             raise InputError(f"{name}: layer {layer} has experts 0 to {count - 1}; choose one with expert=N (--expert)")
         return layer, expert
 
-    def _refuse_extra_steps(self, layer: int, expert: int | None) -> None:
+    def _refuse_extra_steps(self, layer: int, expert: Expert) -> None:
         model = self.model
         for suffix, step in _EXTRA_STEPS.items():
             if f"blk.{layer}.{suffix}" in model.tensors:
                 raise model.unsupported(f"layer {layer}'s block has {step} (blk.{layer}.{suffix})")
         clamp = f"{model.architecture}.swiglu_clamp"
         # Some architectures give a dense block the experts' limit when it has none of its own.
-        has_own = expert is None and f"{clamp}_shexp" in model.metadata
+        has_own = not isinstance(expert, int) and f"{clamp}_shexp" in model.metadata
         for key in (clamp, f"{clamp}_shexp" if has_own else f"{clamp}_exp"):
             limit = model.metadata.get(key, 0)
             if isinstance(limit, LazyArray):
@@ -119,16 +133,16 @@ class Blocks:
             if limit:
                 raise model.unsupported(f"layer {layer}'s gate is clamped ({key}), so it isn't plain SwiGLU")
 
-    def _stem(self, layer: int, role: str, expert: int | None) -> str | None:
-        suffixes = [""] if expert is None else ["_exps", f".{expert}"]
+    def _stem(self, layer: int, role: str, expert: Expert) -> str | None:
+        suffixes = [""] if expert is None else ["_shexp"] if expert == "shared" else ["_exps", f".{expert}"]
         stems = (f"blk.{layer}.ffn_{role}{suffix}" for suffix in suffixes)
         return next((stem for stem in stems if f"{stem}.weight" in self.model.tensors), None)
 
-    def _matrix(self, layer: int, role: str, expert: int | None) -> QuantizedMatrix:
+    def _matrix(self, layer: int, role: str, expert: Expert) -> QuantizedMatrix:
         stem = self._stem(layer, role, expert)
         if stem is None:
             raise self.model.error(f"layer {layer} has no ffn_{role} tensor")
-        return self.model.matrix(stem, expert if stem.endswith("_exps") else None)
+        return self.model.matrix(stem, expert if isinstance(expert, int) and stem.endswith("_exps") else None)
 
 
 def ranges(numbers: list[int]) -> str:

@@ -19,7 +19,7 @@ from .shards import shard_names
 
 T = TypeVar("T")
 ModelPath = str | os.PathLike[str]
-_NEWER_THAN_GGUF_PACKAGE = {42: "Q2_0", 43: "F8_E4M3"}
+_NEWER_THAN_GGUF_PACKAGE = {43: "F8_E4M3"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class ModelFile:
             raise self.error(f"there is no tensor {name}")
         return self.tensors[name]
 
-    def matrix(self, stem: str, expert: int | None = None) -> QuantizedMatrix:
+    def matrix(self, stem: str, expert: int | None = None, scaled: bool = True) -> QuantizedMatrix:
         """The matrix `stem.weight` with its scale and bias, or one expert's share of them."""
         tensor = self.tensor(f"{stem}.weight")
         if len(tensor.shape) != (2 if expert is None else 3) or 0 in tensor.shape:
@@ -63,11 +63,20 @@ class ModelFile:
         rows, columns = tensor.shape[-2:]
         offset = tensor.offset + index * (tensor.nbytes // count)
         matrix = QuantizedMatrix(tensor.name, self.format_of(tensor), (rows, columns), tensor.file, offset)
-        if f"{stem}.scale" in self.tensors:
+        if scaled and f"{stem}.scale" in self.tensors:
             matrix = replace(matrix, scale=float(self.vector(f"{stem}.scale", count, index, 1)[0]))
         if f"{stem}.bias" in self.tensors:
             matrix = replace(matrix, bias=self.vector(f"{stem}.bias", count * rows, index * rows, rows))
         return matrix
+
+    def stack(self, stem: str, count: int) -> QuantizedMatrix:
+        """All the matrices of `stem.weight` end to end, with their biases but without their scales."""
+        first = self.matrix(stem, 0, scaled=False)
+        if self.tensor(first.name).shape[0] != count:
+            raise self.error(f"{first.name} should be a stack of {count} matrices")
+        rows = count * first.shape[0]
+        bias = None if first.bias is None else self.vector(f"{stem}.bias", rows)
+        return replace(first, shape=(rows, first.shape[1]), bias=bias)
 
     def vector(self, name: str, size: int, start: int = 0, count: int | None = None) -> np.ndarray:
         """`count` float32 values from an unquantized tensor, which must have `size` of them in all."""

@@ -1,4 +1,4 @@
-"""The gate's activations. Each is `g * sigmoid(g * (linear + cubic * g * g))`, so one kernel serves both."""
+"""The gate's activations. Each is `g * sigmoid(g * (linear + cubic * g * g))`, so one kernel serves all."""
 
 import math
 from typing import NamedTuple
@@ -9,10 +9,16 @@ from ..errors import InputError
 class Activation(NamedTuple):
     linear: float
     cubic: float
+    limit: float = 0.0  # If it has one, the gate is at most this, and up is held within it and then gains 1.
 
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(z)) / 2 is sigmoid(2 * z)
-ACTIVATIONS = {"silu": Activation(1.0, 0.0), "gelu": Activation(_GELU_SLOPE, _GELU_SLOPE * 0.044715)}
+ACTIVATIONS = {
+    "silu": Activation(1.0, 0.0),
+    "gelu": Activation(_GELU_SLOPE, _GELU_SLOPE * 0.044715),
+    "swiglu_oai": Activation(1.702, 0.0, 7.0),  # gpt-oss's
+}
+SQUARED_RELU = "relu2"  # Only for a whole model's experts, which then have no gate.
 
 
 def checked_activation(name: str) -> str:

@@ -17,10 +17,6 @@ def word_fields(words: Value, width: int) -> Value:
     return interleaved([(words >> index * width & 2**width - 1).to(I8) for index in range(4)])
 
 
-def indices(low: Value, high: Value) -> Value:
-    return high.to(I16, signed=False) << 8 | low.to(I16, signed=False)
-
-
 def parity_signs(stored: Value) -> Value:
     """Eight sign bits from each byte: it stores seven, and the eighth makes their count even."""
     return fields(stored | stored.generic("ctpop") << 7, 1)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..jit.vectors import Value
+from .lattice import Lattice
 
 ScaleEncoding = Literal["f16", "e8m0", "ue4m3"]
 E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
@@ -25,6 +26,10 @@ class Dense:
     def bits_per_weight(self) -> float:
         return self.bits
 
+    @property
+    def words(self) -> int:
+        return self.bits
+
 
 @dataclass(frozen=True)
 class Coded:
@@ -42,6 +47,12 @@ class Coded:
     codebook: tuple[int, ...] = ()
     encoding: ScaleEncoding = "f16"
     factor: float = 1.0
+    lattice: Lattice | None = None  # Then codes and group scales are stored in its way.
+
+    @property
+    def words(self) -> int:
+        """The 32-bit words that hold 32 codes."""
+        return self.lattice.words if self.lattice else self.bits
 
     @property
     def scale_dtype(self) -> np.dtype:
@@ -57,26 +68,32 @@ class Coded:
         fields = {"scales": (self.scale_dtype, self.block)}
         if self.has_min:
             fields["mins"] = fields["scales"]
-        if self.grouped:
+        if self.lattice:
+            fields["group_scales"] = np.dtype(f"V{self.lattice.rest_bytes}"), 32
+        elif self.grouped:
             fields |= {f"group_{name}": (np.dtype(np.int8), self.group) for name in fields}
         return fields
 
     @property
     def bits_per_weight(self) -> float:
-        return self.bits + sum(8 * dtype.itemsize / span for dtype, span in self.side_fields.values())
+        return self.words + sum(8 * dtype.itemsize / span for dtype, span in self.side_fields.values())
 
 
 Form = Dense | Coded
 
 
 class Parts(NamedTuple):
-    """One block of a file in the common form, as vectors of bytes. There is one byte for each code."""
+    """One block of a file in the common form, as vectors of bytes. There is one byte for each code.
+
+    A lattice has only its signs as `codes`, and its steps' rests as `group_scales`.
+    """
 
     codes: Value
     scales: Value | None = None
     mins: Value | None = None
     group_scales: Value | None = None
     group_mins: Value | None = None
+    indices: Value | None = None  # a lattice's low bytes
 
 
 def scale_table(encoding: ScaleEncoding) -> np.ndarray:

@@ -1,5 +1,8 @@
 """A weight matrix as its source stores it, read a few rows at a time."""
 
+import bisect
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
@@ -74,6 +77,27 @@ class QuantizedMatrix:
         """`count` matrices with equal shares of the rows."""
         share = self.shape[0] // count
         return [self.rows(index * share, (index + 1) * share) for index in range(count)]
+
+
+class _EndToEnd:
+    def __init__(self, parts: Sequence[QuantizedMatrix]) -> None:
+        self._parts, self._starts = parts, [0, *itertools.accumulate(part.nbytes for part in parts)]
+
+    def read(self, offset: int, size: int) -> np.ndarray:
+        pieces, end = [], offset + size
+        for index in range(bisect.bisect(self._starts, offset) - 1, bisect.bisect_left(self._starts, end)):
+            part, skipped = self._parts[index], max(offset - self._starts[index], 0)
+            pieces.append(
+                part.source.read(part.offset + skipped, min(end - self._starts[index], part.nbytes) - skipped)
+            )
+        return np.concatenate(pieces)
+
+
+def joined(parts: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+    """Runs of rows from one tensor, in a new order. Nothing is read."""
+    first, rows = parts[0], sum(part.shape[0] for part in parts)
+    bias = None if first.bias is None else np.concatenate([part.bias for part in parts])
+    return replace(first, shape=(rows, first.shape[1]), source=_EndToEnd(parts), offset=0, bias=bias)
 
 
 @dataclass(frozen=True)

@@ -72,8 +72,11 @@ class _Field:
 def _set_scales(stored: Format, blocks: np.ndarray, spread: np.ndarray, rng: np.random.Generator) -> None:
     form = stored.form
     assert isinstance(form, Coded)
-    group_scales, group_mins = (_Field(name).read(stored, blocks) for name in ("group_scales", "group_mins"))
-    values = np.array(form.values)
+    if form.lattice:
+        group_scales, group_mins = np.arange(1, 2 << form.lattice.scale_bits, 2), np.ones(1)
+    else:
+        group_scales, group_mins = (_Field(name).read(stored, blocks) for name in ("group_scales", "group_mins"))
+    values = np.array([value for value in form.values if value or not form.lattice])
     unit = form.factor * (values.std() if form.has_min else np.sqrt(np.mean(values**2)))
     scales = spread / (unit * np.sqrt(np.mean(np.square(group_scales, dtype=float))))
     if form.encoding != "f16":

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..jit.vectors import I8, I16, I32, Address, Value, concatenated
-from .bits import fields, indices, parity_signs, span, trits, word_fields
+from .bits import fields, parity_signs, span, trits, word_fields
 from .form import E2M1_DOUBLED, Coded, Dense, Form, Parts
-from .grids import points, signed
+from .lattice import Lattice, signed
 
 Unpacker = Callable[[Address], Parts]
 
@@ -166,79 +166,74 @@ def iq4_xs(block: Address) -> Parts:
     return Parts(_nibbles(block, 8, 128), _half(block, 0), group_scales=groups - 32)
 
 
-def _lattice(block: Address, codes: Value, steps: Value) -> Parts:
-    """IQ2 and IQ3 start with their scale, and a group's scale is an odd number."""
-    return Parts(codes, _half(block, 0), group_scales=2 * steps.to(I8) + 1)
+_IQ3_S, _IQ3_XXS = Lattice("IQ3_S", 4, 1, 1), Lattice("IQ3_XXS", 4, 0, 1)
+_IQ2_S, _IQ2_XS, _IQ2_XXS = Lattice("IQ2_S", 8, 2, 2), Lattice("IQ2_XS", 8, 1, 2), Lattice("IQ2_XXS", 8, 0, 1)
+_IQ1_S, _IQ1_M = Lattice("IQ1_S", 8, 3, 1, flags=1), Lattice("IQ1_S", 8, 3, 2, flags=4)
+_IQ2_VALUES, _IQ1_VALUES = signed((8, 25, 43)), signed((-7, 1, 9), (-9, -1, 7))
 
 
-@_format(21, 256, 110, Coded(4, block=256, grouped=True, codebook=signed((1, 3, 5, 7, 9, 11, 13, 15), 4)))
+def _on(lattice: Lattice, codebook: tuple[int, ...], factor: float = 1 / 8) -> Coded:
+    return Coded(4, 256, 32 // lattice.groups, grouped=True, codebook=codebook, factor=factor, lattice=lattice)
+
+
+def _points(scale: Value, low: Value, signs: Value | None, rest: Value) -> Parts:
+    return Parts(low.code.constant(0, I8, 256) if signs is None else signs, scale, group_scales=rest, indices=low)
+
+
+@_format(21, 256, 110, _on(_IQ3_S, signed((1, 3, 5, 7, 9, 11, 13, 15)), 1))
 def iq3_s(block: Address) -> Parts:
     """scale:2 index_low:64 index_high:8 signs:32 groups:4"""
-    magnitudes = points("IQ3_S", indices(span(block, 2, 64), fields(span(block, 66, 8), 1)))
-    return _lattice(block, magnitudes | fields(span(block, 74, 32), 1) << 3, fields(span(block, 106, 4), 4))
+    rest = _IQ3_S.rest(fields(span(block, 66, 8), 1), fields(span(block, 106, 4), 4))
+    return _points(_half(block, 0), span(block, 2, 64), fields(span(block, 74, 32), 1), rest)
 
 
-_IQ3_XXS_VALUES = signed((4, 12, 20, 28, 36, 44, 52, 62), 4)
-
-
-@_format(18, 256, 98, Coded(4, block=256, grouped=True, codebook=_IQ3_XXS_VALUES, factor=1 / 4))
+@_format(18, 256, 98, _on(_IQ3_XXS, signed((4, 12, 20, 28, 36, 44, 52, 62)), 1 / 4))
 def iq3_xxs(block: Address) -> Parts:
     """scale:2 indices:64 words:32 (a group's scale over four 7-bit sign fields)"""
     words = span(block, 66, 32).view(I32)
-    return _lattice(
-        block, points("IQ3_XXS", span(block, 2, 64)) | parity_signs(word_fields(words, 7)) << 3, words >> 28
-    )
+    signs = parity_signs(word_fields(words, 7))
+    return _points(_half(block, 0), span(block, 2, 64), signs, _IQ3_XXS.rest(None, words >> 28))
 
 
-def _iq2_form(group: int) -> Coded:
-    return Coded(3, block=256, group=group, grouped=True, codebook=signed((8, 25, 43), 3), factor=1 / 8)
-
-
-@_format(22, 256, 82, _iq2_form(16))
+@_format(22, 256, 82, _on(_IQ2_S, _IQ2_VALUES))
 def iq2_s(block: Address) -> Parts:
     """scale:2 index_low:32 signs:32 index_high:8 groups:8"""
-    magnitudes = points("IQ2_S", indices(span(block, 2, 32), fields(span(block, 66, 8), 2)))
-    return _lattice(block, magnitudes | fields(span(block, 34, 32), 1) << 2, fields(span(block, 74, 8), 4))
+    rest = _IQ2_S.rest(fields(span(block, 66, 8), 2), fields(span(block, 74, 8), 4))
+    return _points(_half(block, 0), span(block, 2, 32), fields(span(block, 34, 32), 1), rest)
 
 
-@_format(17, 256, 74, _iq2_form(16))
+@_format(17, 256, 74, _on(_IQ2_XS, _IQ2_VALUES))
 def iq2_xs(block: Address) -> Parts:
     """scale:2 words:64 (seven sign bits over a 9-bit index) groups:8"""
     words = span(block, 2, 64).view(I16)
-    codes = points("IQ2_XS", words & 511) | parity_signs((words >> 9).to(I8)) << 2
-    return _lattice(block, codes, fields(span(block, 66, 8), 4))
+    rest = _IQ2_XS.rest(words >> 8 & 1, fields(span(block, 66, 8), 4))
+    return _points(_half(block, 0), words.to(I8), parity_signs((words >> 9).to(I8)), rest)
 
 
-@_format(16, 256, 66, _iq2_form(32))
+@_format(16, 256, 66, _on(_IQ2_XXS, _IQ2_VALUES))
 def iq2_xxs(block: Address) -> Parts:
     """scale:2, then for each group indices:4 word:4 (its scale over four 7-bit sign fields)"""
     groups = span(block, 2, 64).view(I32)
     chosen, words = groups.pick(range(0, 16, 2)).view(I8), groups.pick(range(1, 16, 2))
-    return _lattice(block, points("IQ2_XXS", chosen) | parity_signs(word_fields(words, 7)) << 2, words >> 28)
+    return _points(_half(block, 0), chosen, parity_signs(word_fields(words, 7)), _IQ2_XXS.rest(None, words >> 28))
 
 
-@_format(19, 256, 50, Coded(2, block=256, grouped=True, codebook=(-7, 1, 9, 0), factor=1 / 8))
+@_format(19, 256, 50, _on(_IQ1_S, _IQ1_VALUES))
 def iq1_s(block: Address) -> Parts:
-    """scale:2 index_low:32 words:16 (the offset's sign, a 3-bit scale, four 3-bit index fields)
-
-    `s * (g - 1/8)` is `-s * (-g + 1/8)`: with the offset's sign moved into the group's scale, two bits are enough.
-    """
+    """scale:2 index_low:32 words:16 (the offset's sign, a 3-bit scale, four 3-bit index fields)"""
     words = span(block, 34, 16).view(I16)
-    negative, groups = (words >> 15).to(I8), (words >> 11 & 14 | 1).to(I8)
-    codes = points("IQ1_S", indices(span(block, 2, 32), word_fields(words, 3)))
-    codes = (negative.repeated(32) > 0).where(2 - codes, codes)
-    return Parts(codes, _half(block, 0), group_scales=(negative > 0).where(-groups, groups))
+    rest = _IQ1_S.rest(word_fields(words, 3), words >> 12 & 7, words >> 15)
+    return _points(_half(block, 0), span(block, 2, 32), None, rest)
 
 
-@_format(29, 256, 56, Coded(3, block=256, group=16, grouped=True, codebook=(-7, 1, 9, 0, -9, -1, 7, 0), factor=1 / 8))
+@_format(29, 256, 56, _on(_IQ1_M, _IQ1_VALUES))
 def iq1_m(block: Address) -> Parts:
     """index_low:32 nibbles:16 (the offset's sign over three index bits) words:8 (a nibble of the scale over four
     3-bit group scales)"""
     nibbles, words = fields(span(block, 32, 16), 4), span(block, 48, 8).view(I16)
-    codes = points("IQ1_S", indices(span(block, 0, 32), nibbles & 7)) | (nibbles >> 3 << 2).repeated(8)
     quarters = (words >> 12).to(I8)
     scale = quarters.pick([0, 2]) | quarters.pick([1, 3]) << 4
-    return Parts(codes, scale, group_scales=2 * word_fields(words, 3) + 1)
+    return _points(scale, span(block, 0, 32), None, _IQ1_M.rest(nibbles & 7, word_fields(words, 3), nibbles >> 3))
 
 
 @_format(34, 256, 54, Coded(2, block=256, zero=1))
@@ -265,6 +260,18 @@ def nvfp4(block: Address) -> Parts:
     """scales:4 (0x7F means zero) codes:32"""
     scales = span(block, 0, 4)
     return Parts(_nibbles(block, 4, 32, 8), (scales < 0x7F).where(scales & 0x7F, 0))
+
+
+@_format(41, 128, 18, Coded(1, block=128, codebook=(-1, 1)))
+def q1_0(block: Address) -> Parts:
+    """scale:2 signs:16"""
+    return Parts(fields(span(block, 2, 16), 1), _half(block, 0))
+
+
+@_format(42, 64, 18, Coded(2, block=64, zero=1))
+def q2_0(block: Address) -> Parts:
+    """scale:2 codes:16"""
+    return Parts(fields(span(block, 2, 16), 2), _half(block, 0))
 
 
 FORMATS_BY_ID = {entry.type_id: entry for entry in FORMATS.values()}

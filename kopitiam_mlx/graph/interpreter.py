@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from .. import reference
-from .nodes import Attention, Expression, Map, Node, Rope, ancestors
+from .nodes import RECURRENT, Attention, Expression, Map, Memory, Node, Rope, ancestors
 
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name.lower()) for name in ("Add", "Subtract", "Multiply", "Divide", "Maximum", "Minimum")},
-    **{name: getattr(np, name.lower()) for name in ("Negative", "Abs", "Square", "Sqrt", "Exp", "Tanh")},
+    **{name: getattr(np, name.lower()) for name in ("Negative", "Abs", "Square", "Sqrt", "Exp", "Tanh", "LogAddExp")},
     "Rsqrt": lambda x: 1 / np.sqrt(x),
     "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
 }
@@ -36,7 +36,7 @@ def _block(setting: Any, x: np.ndarray) -> np.ndarray:
 def _experts(setting: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     stacks, activation = setting
     blocks = list(zip(*(stack.source.split(stack.experts) for stack in stacks), strict=True))
-    return np.array([reference.swiglu_mlp(x, *blocks[int(expert)], activation=activation) for expert in chosen.flat])
+    return np.array([reference.feed_forward(x, blocks[int(expert)], activation) for expert in chosen.flat])
 
 
 def _lookup(table: Any, token: np.ndarray) -> np.ndarray:
@@ -48,19 +48,38 @@ def _rope(rope: Rope, x: np.ndarray, position: np.ndarray) -> np.ndarray:
     (angles,), (first, second), turned = rope.angles(position[:1], position[1:]), rope.pairs, x.copy()
     turned[..., first] = (x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)) * rope.magnitude
     turned[..., second] = (x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)) * rope.magnitude
-    return turned
+    return turned * rope.temperature.at(position[0]) if rope.temperature else turned
 
 
 def _attention(setting: Attention, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     """queries: `[1, heads, 1, size]`. keys, values: `[1, key heads, tokens so far, size]`."""
-    group, seen = queries.shape[1] // keys.shape[1], slice(-(setting.window or 0), None)
+    count = (keys.shape[2] - 1) % setting.window + 1 if setting.window and setting.is_chunked else setting.window
+    group, seen = queries.shape[1] // keys.shape[1], slice(-(count or 0), None)
     keys, values = (rows[:, :, seen].repeat(group, axis=1) for rows in (keys, values))
     scores = setting.scale * queries @ keys.swapaxes(2, 3)
-    shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    return shares / shares.sum(axis=-1, keepdims=True) @ values
+    scores = setting.cap * np.tanh(scores / setting.cap) if setting.cap else scores
+    sinks = -np.inf if setting.sinks is None else setting.sinks[:, None, None]
+    return np.exp(scores - np.logaddexp(np.logaddexp.reduce(scores, axis=-1, keepdims=True), sinks)) @ values
 
 
-# Each takes the node's setting, and then its inputs. Weights are objects whose `source` is a `QuantizedMatrix`.
+def _convolution(setting: tuple[Memory, np.ndarray], earlier: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """The memory has the rows before this one, and the taps are `[rows, channels]`."""
+    rows = np.concatenate([earlier, x[0]])
+    earlier[:] = rows[1:]
+    return (rows * setting[1]).sum(axis=0)
+
+
+def _recurrence(_: Any, state: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
+    """state: `[heads, value size, key size]`. With a rate this is the delta rule, and without a state-space scan."""
+    queries, keys, values, decay, *rate = (x[0, 0] for x in inputs)
+    queries, keys = (rows.repeat(len(state) // len(rows), axis=0)[:, None] for rows in (queries, keys))
+    state *= decay[:, None, None]
+    added = (values - (state * keys).sum(axis=-1)) * rate[0][:, None] if rate else values
+    state += added[..., None] * keys
+    return (state * queries).sum(axis=-1)
+
+
+# Each takes the node's setting, any memory, and then its inputs. A weight's `source` is a `QuantizedMatrix`.
 OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "constant": lambda values: values,
     "reshape": lambda shape, x: x.reshape(shape),
@@ -77,6 +96,8 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "experts": _experts,
     "rope": _rope,
     "attention": _attention,
+    "convolution": _convolution,
+    "recurrence": _recurrence,
 }
 
 
@@ -88,11 +109,12 @@ def constant_value(node: Node) -> np.ndarray:
 def interpret(output: Node, ids: Sequence[int], is_long: bool = False) -> np.ndarray:
     """The output for each token of one sequence, in float64."""
     nodes, stored, results = ancestors([output]), defaultdict(list), []
+    memories = {node: [np.zeros(node.setting[0].shape)] for node in nodes if node.operation in RECURRENT}
     for position, token in enumerate(ids):
         given = {"token": np.array(token), "position": np.array([position, is_long])}
         values: dict[Node, np.ndarray] = {}
         for node in nodes:
-            inputs = [values[source] for source in node.inputs]
+            inputs = [*memories.get(node, ()), *(values[source] for source in node.inputs)]
             if node.operation in given:
                 values[node] = given[node.operation]
             elif node.operation == "store":  # Its result is all that it has been given.

@@ -16,7 +16,8 @@ Shape = tuple[int, ...]
 Expression = int | tuple[Any, ...]
 
 VIEWS = ("reshape", "transpose", "slice", "broadcast")
-STATEFUL = ("store", "attention")
+RECURRENT = ("convolution", "recurrence")
+STATEFUL = ("store", "attention", *RECURRENT)
 
 
 class UnlowerableError(UnsupportedError):
@@ -40,8 +41,30 @@ class Map(NamedTuple):
 
 
 class Attention(NamedTuple):
-    scale: float
-    window: int | None
+    scale: float = 1.0
+    window: int | None = None
+    is_chunked: bool = False  # Then a token sees back only to the last multiple of the window.
+    cap: float | None = None  # Scores are `cap * tanh(score / cap)`.
+    sinks: np.ndarray | None = None  # For each head, the score of one more key, whose value is zero.
+
+
+class Memory(NamedTuple):
+    """One float32 array that a sequence carries from token to token, and its place among mlx-lm's caches."""
+
+    layer: int
+    slot: int
+    shape: Shape
+
+
+class Temperature(NamedTuple):
+    """A factor for queries that grows with their position."""
+
+    rise: float
+    period: int
+    shift: int = 0
+
+    def at(self, positions: Any, library: Any = np) -> Any:
+        return 1 + self.rise * library.log1p(library.maximum(positions + self.shift, 0) // self.period)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +77,7 @@ class Rope:
     magnitude: float = 1.0
     long_periods: np.ndarray | None = None  # LongRoPE's, for every token of a sequence that is longer than the next
     short_range: int | None = None
+    temperature: Temperature | None = None  # for the whole head
 
     @property
     def pairs(self) -> np.ndarray:

@@ -19,17 +19,17 @@ def load(
     require_extra("mlx_lm", "llm", "running a whole model")
     from .description import describe
     from .model import build_model
-    from .tokenizer import build_tokenizer
+    from .text.tokenizer import build_tokenizer
 
     file = open_model(path)
     description = describe(file, dtype, context)
-    tokenizer = build_tokenizer(file, description.embedding.shape[0])
+    tokenizer = build_tokenizer(file, description.vocabulary)
     return build_model(description, backend), tokenizer
 
 
 def load_tokenizer(path: ModelPath) -> Any:
     """The tokenizer of a GGUF model, or of a file that holds only a vocabulary."""
     require_extra("mlx_lm", "llm", "loading a tokenizer")
-    from .tokenizer import build_tokenizer
+    from .text.tokenizer import build_tokenizer
 
     return build_tokenizer(open_model(path))

@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import BatchKVCache, KVCache
+from mlx_lm.models.cache import ArraysCache, BatchKVCache, KVCache
 
 from ..backends.base import FLOAT_DTYPES
 from ..backends.cpu.lowering import Advance, LoweredModel
+from ..backends.cpu.lowering.body import Body
 from ..backends.cpu.lowering.state import Store
 from ..backends.cpu.runtime.bridge import to_numpy
 from ..errors import InputError
+from ..graph.nodes import Memory, Shape
 from .logits import Logits
 
 _PARTS = ("keys", "values")
@@ -32,6 +34,7 @@ class _BorrowedState:
     length: int
     table: np.ndarray
     seen_from: int
+    real_until: int
 
     def reserve(self, tokens: int) -> None: ...
 
@@ -51,22 +54,27 @@ class _Claim(NamedTuple):
 _claims: weakref.WeakKeyDictionary[Any, _Claim] = weakref.WeakKeyDictionary()  # by the first layer's cache
 
 
-def takes(caches: Sequence[Any] | None) -> bool:
-    return all(type(cache) in (KVCache, BatchKVCache) for cache in caches or ())
+def takes(lowered: LoweredModel, caches: Sequence[Any] | None) -> bool:
+    kinds = [type(cache) for cache in caches or ()]
+    return not kinds or 2 * sum(kind in (KVCache, BatchKVCache) for kind in kinds) == len(lowered.body.stores)
 
 
 def run(lowered: LoweredModel, ids: mx.array, caches: Sequence[Any] | None, is_long: Sequence[bool]) -> Logits:
     """ids: `[batch, length]`."""
-    (batch, length), stores = ids.shape, lowered.body.stores
-    past = caches[0].size() if caches else 0
+    (batch, length), body = ids.shape, lowered.body
+    keyed = [cache for cache in caches or () if type(cache) is not ArraysCache]
+    past = keyed[0].size() if keyed else 0
     try:
-        states = _borrowed(stores, caches, batch, length) if caches else [lowered.new_state(0) for _ in range(batch)]
+        states = _borrowed(body, caches, keyed, ids.shape) if caches else [lowered.new_state(0) for _ in range(batch)]
         rows = zip(states, to_numpy(ids), is_long, strict=True)
         results = lowered.rows([Advance(state, row, length, long) for state, row, long in rows])
     except BaseException:
-        for cache in caches or ():
+        for cache in keyed:
             cache.trim(cache.size() - past)
         raise
+    for cache in caches or ():
+        if type(cache) is ArraysCache:
+            cache.advance(length)
 
     def head(chosen: np.ndarray) -> mx.array:
         return mx.array(lowered.head.apply(chosen.reshape(-1, chosen.shape[-1])).reshape(*chosen.shape[:-1], -1))
@@ -74,14 +82,38 @@ def run(lowered: LoweredModel, ids: mx.array, caches: Sequence[Any] | None, is_l
     return Logits(results.reshape(batch, length, -1), head)
 
 
-def _borrowed(stores: Sequence[Store], caches: Sequence[Any], batch: int, length: int) -> list[_BorrowedState]:
-    past = caches[0].size()
-    found = _grown_in_place(stores, caches, batch, length)
+def _borrowed(body: Body, caches: Sequence[Any], keyed: Sequence[Any], shape: Shape) -> list[_BorrowedState]:
+    (batch, length), past = shape, keyed[0].size()
+    found = _grown_in_place(body.stores, keyed, batch, length)
     if found is None:
-        found = _grown_by_mlx(stores, caches, batch, length)
-    paddings = to_numpy(caches[0].left_padding).tolist() if isinstance(caches[0], BatchKVCache) else [0] * batch
+        found = _grown_by_mlx(body.stores, keyed, batch, length)
+    paddings = to_numpy(keyed[0].left_padding).tolist() if isinstance(keyed[0], BatchKVCache) else [0] * batch
+    real = [length] * batch
+    if body.memories:
+        found = np.concatenate([found, _own_memories(body.memories, caches, batch)])
+        lengths = caches[body.memories[0].layer].lengths
+        real = real if lengths is None else to_numpy(lengths).tolist()
     tables = (found[:, :2] + np.outer(found[:, 2], [row, 0]) for row in range(batch))
-    return [_BorrowedState(past, table, padding) for table, padding in zip(tables, paddings, strict=True)]
+    rows = zip(tables, paddings, real, strict=True)
+    return [_BorrowedState(past, table, padding, past + count) for table, padding, count in rows]
+
+
+def _own_memories(memories: Sequence[Memory], caches: Sequence[Any], batch: int) -> np.ndarray:
+    """Kernels change these in place. Each is first given one of its own values, so MLX copies any that is shared."""
+    for layer, slot, shape in memories:
+        held = caches[layer][slot]
+        if held is not None and held.shape != (batch, *shape):
+            raise InputError(f"the cache holds {list(held.shape)}, which isn't from this model at a batch of {batch}")
+        held = mx.zeros((batch, *shape)) if held is None else mx.contiguous(held.astype(mx.float32))
+        held[(0,) * held.ndim] = mx.array(np.asarray(held).flat[0])
+        caches[layer][slot] = held
+    del held
+    mx.eval(arrays := [caches[layer][slot] for layer, slot, _ in memories])
+    return np.array([(_address(array), 0, array.nbytes // batch) for array in arrays])
+
+
+def _address(array: Any) -> int:
+    return np.frombuffer(array, np.uint8).__array_interface__["data"][0]
 
 
 def _grown_in_place(stores: Sequence[Store], caches: Sequence[Any], batch: int, length: int) -> np.ndarray | None:
@@ -102,8 +134,8 @@ def _grown_by_mlx(stores: Sequence[Store], caches: Sequence[Any], batch: int, le
         stored: mx.broadcast_to(mx.array(0, dtype), (batch, stored.heads, length, stored.size))
         for stored in {store.stored for store in stores}
     }
-    for keys, values in zip(stores[::2], stores[1::2], strict=True):
-        cache, new = caches[keys.layer], (zeros[keys.stored], zeros[values.stored])
+    for cache, keys, values in zip(caches, stores[::2], stores[1::2], strict=True):
+        new = zeros[keys.stored], zeros[values.stored]
         if cache.keys is not None:
             held, wanted = cache.keys.shape, new[0].shape
             if held[:2] != wanted[:2] or held[3] != wanted[3] or cache.size() != past:
@@ -119,7 +151,7 @@ def _grown_by_mlx(stores: Sequence[Store], caches: Sequence[Any], batch: int, le
 
 def _memories(stores: Sequence[Store], caches: Sequence[Any]) -> np.ndarray:
     dtype = FLOAT_DTYPES[stores[0].stored.dtype]
-    return np.array([_memory(caches[store.layer], _PARTS[store.part], dtype) for store in stores])
+    return np.array([_memory(cache, part, dtype) for cache in caches for part in _PARTS])
 
 
 def _memory(cache: Any, part: str, dtype: mx.Dtype) -> tuple[int, int, int]:
@@ -129,4 +161,4 @@ def _memory(cache: Any, part: str, dtype: mx.Dtype) -> tuple[int, int, int]:
         setattr(cache, part, array := mx.contiguous(array.astype(dtype)))
         view = memoryview(array)  # type: ignore[arg-type]
     batch, _, capacity, _ = array.shape
-    return np.frombuffer(view, np.uint8).__array_interface__["data"][0], capacity, view.nbytes // batch
+    return _address(view), capacity, view.nbytes // batch

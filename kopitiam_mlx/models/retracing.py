@@ -17,7 +17,7 @@ from ..graph.tracing import trace
 
 def traced(model: Any, doubtful: bool = False) -> Node:
     mx.eval(model.parameters())  # What is still lazy would be traced with its whole history.
-    return trace(model.as_defined, len(model.model.layers), doubtful)
+    return trace(model.as_traced, list(map(bool, model.description.caches)), doubtful)
 
 
 class Tracker:

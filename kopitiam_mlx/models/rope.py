@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..graph import tracing
-from ..graph.nodes import Rope
+from ..graph.nodes import Rope, Temperature
 from .settings import Settings
 
 _is_long: contextvars.ContextVar[Sequence[bool]] = contextvars.ContextVar("is_long", default=(True,))
@@ -41,6 +41,8 @@ class MlxRope:
             return tracing.mark(
                 "rope", [x, mx.array(offset) if isinstance(offset, int) else offset], x.shape, self._rope
             )
+        if temperature := self._rope.temperature:
+            return _warmed(x, offset, temperature)
         x = x if self._magnitudes is None else x * self._magnitudes
         if self._long_periods is None or not any(is_long := _is_long.get()):
             return self._turned(x, offset, self._periods)
@@ -54,17 +56,48 @@ class MlxRope:
         return mx.fast.rope(x, self._dims, traditional=adjacent, base=None, scale=1.0, offset=offset, freqs=periods)
 
 
+def _warmed(x: mx.array, offset: int | mx.array, temperature: Temperature) -> mx.array:
+    if isinstance(offset, int) and offset + x.shape[2] + temperature.shift <= temperature.period:
+        return x
+    positions = mx.array(offset).reshape(-1, 1, 1, 1) + mx.arange(x.shape[2])[:, None]
+    return (x * temperature.at(positions, mx)).astype(x.dtype)
+
+
+def temperature_alone(temperature: Temperature, head_size: int) -> Rope:
+    """It turns nothing."""
+    return Rope(np.empty(0), True, head_size, temperature=temperature)
+
+
 def _plain_periods(base: float, dims: int) -> np.ndarray:
     return base ** (np.arange(0, dims, 2) / dims)
 
 
-def window_rope(settings: Settings, head_size: int, adjacent_pairs: bool) -> Rope:
-    """For layers that see only a window, where nothing is scaled."""
+def window_rope(settings: Settings, head_size: int) -> Rope:
+    """For Gemma's layers that see only a window, where nothing is scaled."""
     base = settings.positive("rope.freq_base_swa", float, 10_000.0)
-    return Rope(_plain_periods(base, head_size), adjacent_pairs, head_size)
+    settings.expect("rope.dimension_count_swa", head_size)
+    return Rope(_plain_periods(base, head_size), False, head_size)
 
 
-def read_rope(settings: Settings, head_size: int, adjacent_pairs: bool, context: int) -> Rope:
+def _factor(settings: Settings) -> float:
+    return settings.get("rope.scaling.factor", float, settings.get("rope.scale_linear", float, 0.0)) or 1.0
+
+
+def yarn_magnitude(settings: Settings, multiplier: float = 1.0) -> float:
+    return 1 + 0.1 * multiplier * math.log(max(_factor(settings), 1))
+
+
+def read_rope(
+    settings: Settings,
+    head_size: int,
+    adjacent_pairs: bool,
+    context: int,
+    *,
+    truncate: bool = True,
+    log_multiplier: float | None = None,
+    magnitude: float | None = None,
+) -> Rope:
+    """The options are a family's for YaRN: a default, its `mscale_all_dim`, and a magnitude in place of the usual."""
     file = settings.file
     dims = settings.positive("rope.dimension_count", int, head_size)
     if dims % 2 or dims > head_size:
@@ -79,8 +112,7 @@ def read_rope(settings: Settings, head_size: int, adjacent_pairs: bool, context:
         periods = periods * factors[: 1 + (context > trained)]
 
     kind = settings.get("rope.scaling.type", str, "linear")
-    factor = settings.get("rope.scaling.factor", float, settings.get("rope.scale_linear", float, 0.0)) or 1.0
-    magnitude = settings.positive("rope.scaling.attn_factor", float, 1.0)
+    factor, boost = _factor(settings), settings.positive("rope.scaling.attn_factor", float, 1.0)
     if kind not in ("none", "linear", "longrope", "yarn"):
         raise file.unsupported(f"RoPE scaling of type {kind!r} isn't supported")
     if not (0 < factor < math.inf and base > 1 and np.all(periods > 0)):
@@ -91,11 +123,19 @@ def read_rope(settings: Settings, head_size: int, adjacent_pairs: bool, context:
             settings.positive("rope.scaling.yarn_beta_slow", float, 1.0),
         )
         fast, slow = (dims * math.log(trained / (count * 2 * math.pi)) / (2 * math.log(base)) for count in turns)
-        low, high = max(math.floor(fast), 0), min(math.ceil(slow), dims - 1)
-        stretched = np.clip((np.arange(dims // 2) - low) / max(high - low, 0.001), 0, 1)
-        periods /= 1 - stretched + stretched / factor
-        magnitude *= 1 + 0.1 * math.log(max(factor, 1))
+        if settings.get("rope.scaling.yarn_truncate", bool, truncate):
+            fast, slow = math.floor(fast), math.ceil(slow)
+        low, high = max(fast, 0), min(slow, dims - 1)
+        unstretched = 1 - np.clip((np.arange(dims // 2) - low) / max(high - low, 0.001), 0, 1)
+        if not 0 <= (extrapolated := settings.get("rope.scaling.yarn_ext_factor", float, 1.0)) <= 1:
+            raise file.error("YaRN's ext_factor must be from 0 to 1")
+        periods /= unstretched * extrapolated + (1 - unstretched * extrapolated) / factor
+        usual = magnitude or yarn_magnitude(settings) / yarn_magnitude(settings, log_multiplier or 0)
+        # One key holds transformers' `attention_factor`, which replaces the usual magnitude, and vLLM's `attn_factor`,
+        # which multiplies it. Only the second makes sense below 1.
+        given = settings.optional("rope.scaling.yarn_attn_factor", float)
+        boost *= usual if given is None else given if given >= 1 else given * usual
     elif kind != "none":
         periods *= factor
     long = (periods[1], trained) if len(periods) > 1 else (None, None)
-    return Rope(periods[0], adjacent_pairs, head_size, magnitude, *long)
+    return Rope(periods[0], adjacent_pairs, head_size, boost, *long)

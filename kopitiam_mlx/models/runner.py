@@ -1,6 +1,7 @@
 """One call of a model: its checks, and then the CPU's program or mlx-lm's own layers."""
 
 import functools
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 
 from ..backends.base import Backend, check_ids, dtype_name
-from ..errors import InputError
+from ..errors import InputError, UnsupportedError
 from ..support.forks import refuse_if_forked
 from . import cache_bridge, long_rope
 from .description import Description
@@ -20,7 +21,7 @@ from .rope import with_long_factors
 class Runner:
     def __init__(self, description: Description, backend: Backend[Any]) -> None:
         self.description, self.is_lazy = description, backend.is_lazy
-        self.short_range = description.layers[0].rope.short_range
+        self.short_range = description.short_range
         self.extra_layers = [long_rope.TokenHistory()] if self.short_range else []
         self._tracker = Tracker() if backend.name == "cpu" else None
 
@@ -30,10 +31,12 @@ class Runner:
         return self._tracker and self._tracker.program(model)
 
     def call(self, model: Any, inputs: mx.array, caches: Any, embeddings: mx.array | None) -> Logits:
-        if caches is not None and len(caches) != (layers := len(self.description.layers) + len(self.extra_layers)):
+        if caches is not None and len(caches) != (layers := len(self.description.caches) + len(self.extra_layers)):
             raise InputError(f"the cache has {len(caches)} layers, but the model has {layers}")
         if embeddings is not None:  # With no ids to run again, LongRoPE has the long factors throughout.
-            caches = caches and caches[: len(self.description.layers)]
+            if "input_embeddings" not in inspect.signature(model[self.description.trunk].__call__).parameters:
+                raise UnsupportedError("this architecture can't take input_embeddings")
+            caches = caches and caches[: len(self.description.caches)]
             return self._by_layers(model, inputs, caches, [True], embeddings.astype(self.description.dtype))
         self._check(inputs, is_step=caches is not None)
         forward = functools.partial(self._forward, model)
@@ -54,10 +57,10 @@ class Runner:
             self.check_ids(ids)
 
     def check_ids(self, ids: Any) -> None:
-        check_ids(np.asarray(ids), self.description.embedding.shape[0])
+        check_ids(np.asarray(ids), self.description.vocabulary)
 
     def _forward(self, model: Any, ids: mx.array, caches: Any, is_long: Sequence[bool]) -> Logits:
-        if (lowered := self.program(model)) and cache_bridge.takes(caches):
+        if (lowered := self.program(model)) and cache_bridge.takes(lowered, caches):
             return cache_bridge.run(lowered, ids, caches, is_long)
         return self._by_layers(model, ids, caches, is_long, None)
 
@@ -65,5 +68,5 @@ class Runner:
         self, model: Any, ids: mx.array, caches: Any, is_long: Sequence[bool], embeddings: mx.array | None
     ) -> Logits:
         with with_long_factors(is_long):
-            hidden = model.model(ids, caches, *[embeddings] * (embeddings is not None))
+            hidden = model[self.description.trunk](ids, caches, *[embeddings] * (embeddings is not None))
         return Logits(hidden if self.is_lazy else hidden.astype(mx.float32), model.head)

@@ -1,10 +1,11 @@
 """One growing sequence of tokens, on any backend. This is how our own code runs a model."""
 
+import copy
 from typing import Any, Protocol
 
 import mlx.core as mx
 import numpy as np
-from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.cache import ArraysCache, make_prompt_cache
 
 PROMPT_CHUNK = 2048
 CHAT_REWIND = 2048  # Tokens that a window can go back by, where that costs only their memory.
@@ -18,7 +19,7 @@ class TokenSequence(Protocol):
         """The logits `[wanted, vocabulary]` after each of the last ids."""
 
     def go_back_to(self, length: int) -> None:
-        """Or to the start, if a window no longer holds what that length needs."""
+        """Or further, if it no longer holds what that needs. Recurrent layers keep only the last prompt's end."""
 
 
 def new_sequence(model: Any, rewind: int | None = None) -> TokenSequence:
@@ -45,22 +46,30 @@ class _InProgram:
         self._state.roll_back(self._state.length - start)
         (logits,) = self._lowered.step([(self._state, self._ids[start:], wanted, is_long)])
         self.length = len(self._ids)
+        if len(ids) > 1:
+            self._state.mark()
         return mx.array(logits)
 
     def go_back_to(self, length: int) -> None:
-        self.length = length if length >= self._state.earliest else 0
+        self.length = self._state.nearest(length)
 
 
 class _InCaches:
     def __init__(self, model: Any, keeps_windows: bool) -> None:
         self._model, self._keeps_windows, self.is_lazy = model, keeps_windows, model.runner.is_lazy
-        self._caches, self.length = self._new_caches(), 0
+        self._start()
 
-    def _new_caches(self) -> list[Any]:
-        return (self._keeps_windows and self._model.windowed_cache()) or make_prompt_cache(self._model)
+    def _start(self) -> None:
+        self._caches = (self._keeps_windows and self._model.windowed_cache()) or make_prompt_cache(self._model)
+        self.length = 0
+        self._mark()
+
+    def _mark(self) -> None:
+        recurrent = {index: cache for index, cache in enumerate(self._caches) if isinstance(cache, ArraysCache)}
+        self._marked_length, self._marked = self.length, copy.deepcopy(recurrent)
 
     def advance(self, ids: mx.array, wanted: int = 1) -> mx.array:
-        model, length, self.length = self._model, self.length + len(ids), 0
+        model, is_prompt, length, self.length = self._model, len(ids) > 1, self.length + len(ids), 0
         while len(ids) > max(PROMPT_CHUNK, wanted):
             part = min(PROMPT_CHUNK, len(ids) - wanted)
             model.runner.call(model, ids[None, :part], self._caches, None)
@@ -69,12 +78,21 @@ class _InCaches:
             ids = ids[part:]
         logits = model.runner.call(model, ids[None], self._caches, None)
         self.length = length
+        if is_prompt:
+            self._mark()
         return logits[:, slice(-wanted, None) if wanted < len(ids) else slice(None), :][0]
 
     def go_back_to(self, length: int) -> None:
-        if length and (length == self.length or all(cache.is_trimmable() for cache in self._caches)):
-            for cache in self._caches if length < self.length else ():
-                cache.trim(self.length - length)
-            self.length = length
-        else:
-            self._caches, self.length = self._new_caches(), 0
+        if length and length == self.length:
+            return
+        if self._marked:
+            length = self._marked_length if self._marked_length <= length else 0
+        others = [cache for index, cache in enumerate(self._caches) if index not in self._marked]
+        if not (length and all(cache.is_trimmable() for cache in others)):
+            self._start()
+            return
+        for cache in others:
+            cache.trim(self.length - length)
+        for index, cache in self._marked.items():
+            self._caches[index] = copy.deepcopy(cache)
+        self.length = length

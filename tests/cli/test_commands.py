@@ -11,6 +11,7 @@ from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 from ..builders import REAL_LAYER, block_tensors, python, random_block, write_block
 from ..files.test_blocks import EXPERT_FILES
 from ..models.tiny_models import write_tiny
+from ..oracle.fixtures import oracle
 
 
 @pytest.fixture
@@ -72,6 +73,16 @@ def test_inspect_folds_equal_layers_and_prints_the_name_as_typed(cli, tmp_path):
     out = cli("inspect", path)[1]
     assert str(path) in out
     assert "0-1, 3" in out
+
+
+def test_inspect_says_whether_the_whole_model_runs_without_importing_mlx_lm(cli):
+    path = oracle("qwen35moe")[0]
+    whole = json.loads(cli("inspect", path, "--json")[1])["whole_model"]
+    assert (whole["runs"], whole["context"], whole["cache_bytes_per_token"]) == (True, 2048, 2 * 2 * 32 * 2)
+    assert 2 * whole["parameters"] < whole["weight_bytes"] < 2.5 * whole["parameters"]
+    blocked = "import sys; sys.modules['mlx_lm'] = None; from kopitiam_mlx.cli import main; sys.exit(main())"
+    assert "It runs as a whole model" in python("-c", blocked, "inspect", path).stdout
+    assert "can't run as a whole model: the metadata has no" in " ".join(cli("inspect", REAL_LAYER)[1].split())
 
 
 def test_inspect_lists_what_is_unsupported_and_still_shows_shapes(cli, tmp_path):

@@ -35,7 +35,7 @@ def test_types_may_differ_within_a_block_and_between_layers(tmp_path, backend, h
         assert_right(km.GatedMLP.from_gguf(path, layer, backend), normal(3, hidden), weights)
 
 
-@pytest.mark.parametrize(("type_id", "name"), [(41, "Q1_0"), (42, "Q2_0"), (43, "F8_E4M3"), (999, "id 999")])
+@pytest.mark.parametrize(("type_id", "name"), [(43, "F8_E4M3"), (999, "id 999")])
 def test_an_undecodable_type_matters_only_if_the_block_uses_it(tmp_path, type_id, name):
     def file_with(odd_one):
         names = ["blk.0.ffn_gate.weight", "blk.0.ffn_up.weight", "blk.0.ffn_down.weight", "output.weight"]
@@ -153,7 +153,7 @@ def test_an_expert_gets_its_own_scale_and_bias(tmp_path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"architecture": "gpt-oss"}, "clamped"),
+        ({"architecture": "minimax-m3"}, "clamped"),
         ({"architecture": "nemotron"}, "squared ReLU"),
         ({"architecture": "gpt2"}, "no gate"),
         ({"architecture": "bitnet"}, "extra norm"),

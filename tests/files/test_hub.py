@@ -8,6 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+import kopitiam_mlx as km
+from kopitiam_mlx.files import hub
+
 from ..builders import python, write_block
 from .test_blocks import write_shards
 
@@ -50,13 +53,13 @@ def open_each(tmp_path):
             self.wfile.write(self.body)
 
     def run(*names, **variables):
-        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
+        variables |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
         return python("-c", OPEN_EACH, *names, env=os.environ | variables).stdout.splitlines()
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever).start()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever).start()
         yield run
-        hub.shutdown()
+        server.shutdown()
 
 
 def test_files_and_quantizations_are_fetched_with_their_shards_and_then_work_offline(open_each):
@@ -64,19 +67,47 @@ def test_files_and_quantizations_are_fetched_with_their_shards_and_then_work_off
         "hf:owner/repo/m.Q4_K.gguf",
         "hf:owner/repo:q4_k_m",
         "hf:owner/repo:Q8_0",
+        "hf:owner/repo",
         "hf:owner/repo/Q8_0/m-Q8_0-00002-of-00003.gguf",
     ]
-    assert open_each(*names) == ["Q8_0/Q8_0/Q8_0"] * 4
-    assert open_each(*names, HF_HUB_OFFLINE="1") == ["Q8_0/Q8_0/Q8_0"] * 4
+    assert open_each(*names) == ["Q8_0/Q8_0/Q8_0"] * 5
+    assert open_each(*names, HF_HUB_OFFLINE="1") == ["Q8_0/Q8_0/Q8_0"] * 5
 
 
 def test_what_cannot_be_fetched_is_explained_in_one_line(open_each):
     causes = {
         "hf:owner/repo:Q2_K": "GGUF files are: Q8_0/m-Q8_0-00001-of-00003.gguf",
-        "hf:owner/repo:F16": "any of a-F16.gguf, b-F16.gguf",
         "hf:owner/repo/gone.gguf": "can't be fetched",
         "hf:owner/gone:Q8_0": "can't be fetched",
         "hf:owner": "write hf:owner/repo/file.gguf",
     }
     for line, cause in zip(open_each(*causes), causes.values(), strict=True):
         assert cause in line
+
+
+SHARDS = ["Q4_K_M/m-Q4_K_M-00001-of-00002.gguf", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"]
+COMPANIONS = [f"{name}-Q4_K_M.gguf" for name in ("mmproj-m", "mtp-m", "eagle3-m", "dflash-m", "a-imatrix")]
+
+
+@pytest.mark.parametrize(
+    ("quant", "files", "chosen", "is_said"),
+    [
+        ("Q4_K_M", [*SHARDS, "m-Q4_K_M.gguf"], SHARDS[0], True),
+        ("Q4_K_M", [SHARDS[1], "m-Q4_K_M.gguf"], "m-Q4_K_M.gguf", False),
+        ("Q4_K_XL", ["m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"], "m-UD-Q4_K_XL.gguf", False),
+        ("Q4_K_M", [*COMPANIONS, "z-MTP-Q4_K_M.gguf"], "z-MTP-Q4_K_M.gguf", False),
+        ("F16", ["m-BF16.gguf", "m-f16.gguf"], "m-f16.gguf", False),
+        ("Q4_0", ["m-Q4_0-pure.gguf", "m-Q4_0_4_4.gguf"], "m-Q4_0-pure.gguf", False),
+        (None, [*COMPANIONS, "m-F16.gguf", "m-Q8_0.gguf", "z-Q4_K_M.gguf"], "z-Q4_K_M.gguf", True),
+        (None, ["m-F16.gguf", "m-Q8_0.gguf"], "m-Q8_0.gguf", True),
+        (None, ["README.md", "mmproj.gguf", "only.gguf"], "only.gguf", True),
+    ],
+)
+def test_a_file_is_chosen_and_any_guess_is_said(capsys, quant, files, chosen, is_said):
+    assert hub._file_for("hf:a/b", quant, files) == chosen
+    assert (chosen in capsys.readouterr().err) == is_said
+
+
+def test_a_companion_is_never_the_model():
+    with pytest.raises(km.ModelFileError, match="no such model"):
+        hub._file_for("hf:a/b", None, COMPANIONS)

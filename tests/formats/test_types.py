@@ -10,15 +10,14 @@ from kopitiam_mlx.formats.types import FORMATS
 
 from ..builders import ROOT, assert_right, normal, random_block
 
-SMALLEST = {"Q2_K", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M", "TQ1_0"}
+WIDENED = {"Q2_K", "TQ1_0"}
 
 
-def test_the_types_are_those_that_gguf_can_dequantize():
+def test_the_types_are_those_that_gguf_can_dequantize_and_two_newer():
     decodable = {kind.name for kind in gguf.quants._type_traits} | {"F32", "F16"}
-    assert len(FORMATS) == 26
-    for name, stored in FORMATS.items():
-        kind = gguf.GGMLQuantizationType[name]
-        assert name in decodable
+    assert FORMATS.keys() == decodable | {"Q1_0", "Q2_0"}
+    for name in decodable:
+        kind, stored = gguf.GGMLQuantizationType[name], FORMATS[name]
         assert (stored.type_id, stored.block_weights, stored.block_bytes) == (kind.value, *gguf.GGML_QUANT_SIZES[kind])
 
 
@@ -62,7 +61,7 @@ def test_memory_is_what_the_docs_say_and_within_its_bound(name):
         == matrix.loaded_bytes
     )
     ratio = matrix.loaded_bytes / matrix.nbytes
-    assert ratio <= (2.2 if name in SMALLEST else 1.15)
+    assert ratio <= (1.25 if name in WIDENED else 1.15)
     rows = [line.split("|") for line in (ROOT / "docs/files.md").read_text().splitlines() if line.startswith("|")]
     assert any(name in cells[1].replace(",", " ").split() and cells[-2].strip() == f"{ratio:.2f}x" for cells in rows)
 

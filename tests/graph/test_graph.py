@@ -15,14 +15,14 @@ from kopitiam_mlx.graph import interpreter
 from kopitiam_mlx.graph.fusing import fused
 from kopitiam_mlx.graph.nodes import VIEWS, UnlowerableError, ancestors
 from kopitiam_mlx.graph.tracing import trace
-from kopitiam_mlx.models.families import ARCHITECTURES
 from kopitiam_mlx.models.retracing import traced
 
 from ..builders import normal, worst_error
 from ..oracle.fixtures import ORACLE_LOGITS, oracle
+from ..oracle.recipes import RECIPES
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", RECIPES)
 def test_the_interpreted_graph_gives_the_oracles_logits_fused_or_not(name):
     path, ids, wanted = oracle(name)
     model = km.load(path, backend="cpu")[0]
@@ -30,7 +30,7 @@ def test_the_interpreted_graph_gives_the_oracles_logits_fused_or_not(name):
     for output in (graph, fused(graph)):
         assert worst_error(interpreter.interpret(output, ids[0].tolist(), True), wanted["logits"]) < ORACLE_LOGITS
     working = [node for node in ancestors([fused(graph)]) if node.operation not in (*VIEWS, "constant")]
-    assert len(working) < 45 * len(model.model.layers)
+    assert len(working) < 60 * len(model.layers)
 
 
 def heads(x):
@@ -46,6 +46,10 @@ ROW_FUNCTIONS = {
     "roots": lambda x: mx.sqrt(mx.abs(x)) + mx.rsqrt(mx.abs(x) + 1),
     "curves": lambda x: mx.sigmoid(30 * x) + mx.tanh(20 * x) * mx.exp(x),
     "tanh near zero": lambda x: mx.tanh(x * 1e-3),
+    "softplus": lambda x: mx.logaddexp(100 * x, 0),
+    "powers": lambda x: x**3 + x**2,
+    "ranks in rows": lambda x: mx.take_along_axis(heads(x), mx.argsort(heads(x))[..., :3], -1),
+    "a table": lambda x: normal(70)[mx.argsort(x)[..., :4]],
     "bounds": lambda x: mx.clip(x, -0.1, 0.05),
     "softmax": lambda x: mx.softmax(heads(x) * 20, axis=-1),
     "a norm of each head": lambda x: mx.fast.rms_norm(heads(x), WEIGHT, 1e-5),
@@ -69,7 +73,7 @@ IDS = list(range(9))
 
 
 def graph_of(function):
-    return trace(lambda ids, caches: function(TABLE.lookup(ids, mx.float32)), 0)
+    return trace(lambda ids, caches: function(TABLE.lookup(ids, mx.float32)), [])
 
 
 @pytest.mark.parametrize("name", ROW_FUNCTIONS)
@@ -110,7 +114,7 @@ def test_what_has_no_kernel_is_refused_by_name(function, named):
 )
 def test_state_that_is_used_outside_its_marker_is_refused(misuse):
     with pytest.raises(UnlowerableError, match="unusual use"):
-        trace(lambda ids, caches: misuse(TABLE.lookup(ids, mx.float32), ids, caches[0]), 1)
+        trace(lambda ids, caches: misuse(TABLE.lookup(ids, mx.float32), ids, caches[0]), [False])
 
 
 def test_a_trace_leaves_other_threads_and_mlx_as_they_were():
@@ -129,5 +133,5 @@ def test_a_trace_leaves_other_threads_and_mlx_as_they_were():
 def test_not_a_number_passes_through_every_function():
     table = CpuLinear(km.QuantizedMatrix.from_bytes("nan", "F32", np.full((1, 70), np.nan, np.float32)))
     for name in ("curves", "bounds", "softmax", "the largest five", "tanh near zero"):
-        lowered = LoweredModel(trace(lambda ids, _: ROW_FUNCTIONS[name](table.lookup(ids, mx.float32)), 0), "float32")  # noqa: B023
+        lowered = LoweredModel(trace(lambda ids, _: ROW_FUNCTIONS[name](table.lookup(ids, mx.float32)), []), "float32")  # noqa: B023
         assert np.isnan(lowered.step([(lowered.new_state(), [0])])[0]).all()

@@ -57,7 +57,7 @@ def test_quantized_weights_and_the_default_dtype(tmp_path, variant):
     assert worst_error(cached_logits(model, cache=cache), reference_logits(path)) < 0.15
     assert cache[0].keys.dtype == (mx.float16 if variant == "llama" else mx.bfloat16)
     assert all(type(layer.mlp) is km.GatedMLP for layer in model.layers)
-    assert ("lm_head" in model) == (variant != "gemma3")
+    assert (model.lm_head is model.model.embed_tokens.rows) == (variant == "gemma3")
 
 
 def test_a_prompt_of_several_chunks_with_a_window(tmp_path):
@@ -215,7 +215,7 @@ def test_a_later_turn_reuses_the_cache_and_gives_the_same_reply(tmp_path, varian
         ({"settings": {"rope.scaling.type": "novel"}}, "'novel'"),
         ({"settings": {"final_logit_softcapping": 30.0}}, "softcapping"),
         ({"settings": {"attention.causal": False}}, "isn't causal"),
-        ({"settings": {"expert_count": 8}}, "with experts"),
+        ({"settings": {"expert_count": 8}}, "no llama.expert_used_count"),
         ({"settings": {"attention.head_count_kv": 3}}, "don't fit together"),
         ({"settings": {"attention.head_count": 0}}, "must be positive"),
         ({"settings": {"rope.dimension_count": 64}}, "RoPE turns 64"),
@@ -231,8 +231,8 @@ def test_what_would_be_ignored_or_is_inconsistent_is_refused_by_name(tmp_path, c
 
 
 def test_other_architectures_options_and_sizes_are_refused(tmp_path, monkeypatch):
-    with pytest.raises(km.UnsupportedError, match=r"'olmo2'.*llama, qwen2"):
-        km.load(write_block(tmp_path / "m.gguf", architecture="olmo2"))
+    with pytest.raises(km.UnsupportedError, match=r"'jamba'.*qwen2, qwen2moe"):
+        km.load(write_block(tmp_path / "m.gguf", architecture="jamba"))
     path = write_tiny(tmp_path, "llama")
     for options in ({"dtype": mx.int8}, {"context": 10**6}):
         with pytest.raises(km.InputError, match=next(iter(options))):

@@ -32,6 +32,14 @@ def load(tmp_path, metadata):
     return km.load_tokenizer(write_gguf(tmp_path / "vocabulary.gguf", "llama", {}, metadata))
 
 
+def streamed(tokenizer, ids):
+    stream = tokenizer.detokenizer
+    for token in ids:
+        stream.add_token(token)
+    stream.finalize()
+    return stream.text
+
+
 @pytest.mark.parametrize(
     ("text", "pieces"),
     [
@@ -50,11 +58,57 @@ def test_sentencepiece_joins_by_score(tmp_path, text, pieces):
 @pytest.mark.parametrize("metadata", [SENTENCEPIECE, vocabulary(400)], ids=["sentencepiece", "bpe"])
 def test_text_survives_decoding_and_streaming(tmp_path, metadata):
     tokenizer, text = load(tmp_path, metadata), "ab  naïve ☕ , 12345\n\tend"
-    ids, stream = tokenizer.encode(text, add_special_tokens=False), tokenizer.detokenizer
-    for token in ids:
-        stream.add_token(token)
-    stream.finalize()
-    assert tokenizer.decode(ids) == stream.text == text
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    assert tokenizer.decode(ids) == text
+    assert streamed(tokenizer, ids) == " " * (metadata is SENTENCEPIECE) + text  # A reply keeps its first space.
+
+
+def with_tokens(kinds, **more):
+    base = vocabulary(300)
+    tokens, types = (f"tokenizer.ggml.{key}" for key in ("tokens", "token_type"))
+    return base | {tokens: [*base[tokens], *kinds], types: [*base[types], *map(int, kinds.values())]} | more
+
+
+def test_a_user_defined_token_is_plain_text(tmp_path):
+    tokenizer = load(tmp_path, with_tokens({"Zürich.": TokenType.USER_DEFINED}))
+    assert 300 in (ids := tokenizer.encode(text := " in Zürich. Zürich"))
+    assert tokenizer.decode(ids) == streamed(tokenizer, ids) == text
+
+
+def test_a_reply_has_its_nul_bytes_and_no_control_tokens(tmp_path):
+    tokenizer = load(tmp_path, with_tokens({"<pad>": TokenType.CONTROL, "[PAD7]": TokenType.UNUSED}))
+    assert streamed(tokenizer, [*tokenizer.encode("a\0"), 300, 301, *tokenizer.encode("é")[:1]]) == "a\0\ufffd"
+
+
+def test_the_control_tokens_of_a_tool_call_reach_its_parser(tmp_path):
+    kinds = dict.fromkeys(("[TOOL_CALLS]", "[ARGS]"), TokenType.CONTROL)
+    tokenizer = load(tmp_path, with_tokens(kinds, **{"tokenizer.chat_template": "[TOOL_CALLS][ARGS]"}))
+    assert streamed(tokenizer, tokenizer.encode("[ARGS]a[TOOL_CALLS]f[ARGS]{}")) == "a[TOOL_CALLS]f[ARGS]{}"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "endings"),
+    [
+        (["<|fim_pad|>", "<|file_sep|>", "<|fim_middle|>", "<turn|>"], {300, 301, 303}),
+        (["<|end|>", "</s>"], {300, 301}),
+        (["<|end|>", "<|return|>", "<|call|>"], {301, 302}),
+        (["</s>", "<|tool_response>"], {301}),
+    ],
+)
+def test_a_reply_ends_where_llama_cpp_ends_it(tmp_path, tokens, endings):
+    assert load(tmp_path, with_tokens(dict.fromkeys(tokens, TokenType.NORMAL))).eos_token_ids == {299, *endings}
+
+
+def test_merges_decide_where_scores_are_all_equal(tmp_path):
+    changes = {"tokenizer.ggml.scores": [-1000.0] * len(PIECES), "tokenizer.ggml.merges": ["▁ ▁", "▁ a"]}
+    assert load(tmp_path, SENTENCEPIECE | changes).encode(" a") == [1, *map(PIECES.index, ["▁▁", "a"])]
+
+
+def test_whole_scores_and_empty_tokens_load(tmp_path):
+    changes = {"tokens": [*PIECES, "", ""], "scores": [0] * 263 + [-1, -2, -3, 0, 0], "token_type": [1] * 268}
+    tokenizer = load(tmp_path, SENTENCEPIECE | {f"tokenizer.ggml.{key}": value for key, value in changes.items()})
+    assert tokenizer.encode("ab") == [1, *map(PIECES.index, ["▁", "ab"])]
+    assert streamed(tokenizer, [266, 261, 267]) == "a"
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, "{{ bos_token }}" + TEMPLATE, "<s>" + TEMPLATE])

@@ -8,7 +8,8 @@ from mlx_lm.models.cache import make_prompt_cache
 
 from kopitiam_mlx.bench.measure.model_reference import ReferenceBackend
 from kopitiam_mlx.bench.workloads.presets import Preset
-from kopitiam_mlx.bench.workloads.synthetic import RandomTensor, model_contents, write_gguf
+from kopitiam_mlx.bench.workloads.synthetic import RandomTensor, write_gguf
+from kopitiam_mlx.bench.workloads.whole_models import model_contents
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.models.description import describe
 from kopitiam_mlx.models.model import build_model
@@ -34,7 +35,6 @@ VARIANTS = {
             "rope.dimension_count": 12,
             "rope.scaling.attn_factor": 1.2,
             "rope.scaling.original_context_length": 512,
-            "attention.sliding_window": 8,
         },
     ),
     "gemma3": (

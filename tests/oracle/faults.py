@@ -9,39 +9,37 @@ from kopitiam_mlx.models.model import build_model
 from kopitiam_mlx.models.sequences import new_sequence
 
 
-def _in_layers(change):
-    return lambda description: replace(description, layers=[replace(la, **change(la)) for la in description.layers])
+def _in_parts(ending, change):
+    def changed(description):
+        parts = {path: change(part) if path.endswith(ending) else part for path, part in description.parts.items()}
+        return replace(description, parts=parts)
+
+    return changed
 
 
-def _in_rope(change):
-    return _in_layers(lambda layer: {"rope": replace(layer.rope, **change(layer.rope))})
+def _in_config(**changes):
+    def changed(description):
+        definition = description.definition
+        return replace(description, definition=definition._replace(config=definition.config | changes))
+
+    return changed
 
 
-def _not_renormalized(model):
-    for layer in model.model.layers:
-        layer.mlp.norm_topk_prob = False
-
-
-# The architecture that it is tried on, the change to its description, and then the change to its model.
+# The architecture that it is tried on, and the change.
 FAULTS = {
-    "no RoPE": ("llama", _in_rope(lambda rope: {"periods": np.full_like(rope.periods, 1e30)}), None),
-    "the wrong RoPE pairing": ("qwen2", _in_rope(lambda rope: {"adjacent_pairs": not rope.adjacent_pairs}), None),
-    "no window": ("gemma3", _in_layers(lambda layer: {"window": None}), None),
+    "no RoPE": ("llama", _in_parts(".rope", lambda rope: replace(rope, periods=np.full_like(rope.periods, 1e30)))),
+    "the wrong RoPE pairing": ("qwen2", _in_parts(".rope", lambda r: replace(r, adjacent_pairs=not r.adjacent_pairs))),
+    "no window": ("gemma3", _in_config(sliding_window_pattern=1)),
     "a norm without its +1": (
         "gemma3",
-        _in_layers(lambda layer: {"norms": layer.norms | {"after_block": layer.norms["after_block"] - 1}}),
-        None,
+        _in_parts("post_feedforward_layernorm", lambda norm: replace(norm, weight=norm.weight - 1)),
     ),
-    "experts not renormalized": ("qwen3moe", None, _not_renormalized),
+    "experts not renormalized": ("qwen3moe", _in_config(norm_topk_prob=False)),
 }
 
 
 def faulty_model(fault, description, backend):
-    _, in_description, in_model = FAULTS[fault]
-    model = build_model(in_description(description) if in_description else description, backend)
-    if in_model:
-        in_model(model)
-    return model
+    return build_model(FAULTS[fault][1](description), backend)
 
 
 def judged(check, model):

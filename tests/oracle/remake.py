@@ -6,13 +6,17 @@ Nothing here imports kopitiam_mlx or mlx-lm, so a model that agrees with these h
 import copy
 import itertools
 import json
+import math
+import re
 import string
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 
@@ -20,35 +24,61 @@ from .recipes import COMMON, RECIPES, TOKENS, TRAINED, VOCABULARY
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "tests/data/oracle"
-LEAST_MARGIN = 0.05  # between a router's last choice and its next, so that rounding can't choose another expert
+LEAST_MARGIN = (
+    0.05  # of the scores' spread, between a router's last choice and its next, so that rounding can't swap them
+)
 
 
 def random_model(recipe):
     """Each weight is exact in float16, and of a size that makes every branch count."""
-    model_class = getattr(transformers, f"{recipe.family}ForCausalLM")
-    config = model_class.config_class(**copy.deepcopy(COMMON | recipe.settings))
+    model_class = getattr(
+        transformers, recipe.family + ("ForConditionalGeneration" if recipe.vision else "ForCausalLM")
+    )
+    settings = copy.deepcopy(COMMON | recipe.settings)
+    config = model_class.config_class(**({"text_config": settings} | recipe.vision if recipe.vision else settings))
     model = model_class._from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
-    for name, weight in model.named_parameters():
-        if name.endswith("bias"):
+    routing_biases = (pair for pair in model.named_buffers() if pair[0].endswith(("bias", "layer_scalar")))
+    for name, weight in (*model.named_parameters(), *routing_biases):
+        if name.endswith(("A_log", "dt_bias")):
+            weight.uniform_(-2.5, 0.5)  # so that some memories last
+        elif name.endswith(("bias", "sinks")):
             weight.normal_(0, 0.3)
         elif weight.ndim == 1:
             weight += torch.empty_like(weight).uniform_(-0.4, 0.4)
         else:
             weight.normal_(0, weight.shape[-1] ** -0.5)
-        weight.copy_(weight.half())
+        weight.copy_((weight * math.prod(gain for ending, gain in recipe.gains if name.endswith(ending))).half())
     return model
 
 
 def clear_cut_ids(model):
-    """Random ids, each drawn again while its routing is nearly tied."""
-    ids, chosen = torch.randint(VOCABULARY - 1, (TOKENS,)), getattr(model.config, "num_experts_per_tok", 0)
-    while chosen:
-        ranked = torch.stack(model(ids[None], output_router_logits=True).router_logits).sort(descending=True).values
-        tied = (ranked[..., chosen - 1] - ranked[..., chosen] < LEAST_MARGIN).any(dim=0)
-        if not tied.any():
-            break
-        ids = torch.where(tied, torch.randint_like(ids, VOCABULARY - 1), ids)
-    return ids
+    """Random ids, each drawn again while a router nearly ties on it."""
+    ids, topk = torch.randint(VOCABULARY - 1, (TOKENS,)), torch.topk
+
+    def watched(scores, k, *rest, **options):
+        if scores.shape[:-1] == (TOKENS,) and k < scores.shape[-1]:
+            last, following = scores.sort(descending=True).values.T[k - 1 : k + 1]
+            tied[last - following < LEAST_MARGIN * scores[scores.isfinite()].std()] = True
+        return topk(scores, k, *rest, **options)
+
+    with mock.patch.object(torch, "topk", watched), mock.patch.object(torch.Tensor, "topk", watched):
+        while True:
+            tied = torch.zeros(TOKENS, dtype=torch.bool)
+            model(ids[None], use_cache=False)
+            if not tied.any():
+                return ids
+            ids = torch.where(tied, torch.randint_like(ids, VOCABULARY - 1), ids)
+
+
+def add_draft_layer(file, layers):
+    """transformers has no such layer, so the last one is copied. Running it would spoil the logits."""
+    weights, hidden = safetensors.torch.load_file(file), COMMON["hidden_size"]
+    draft = {"eh_proj.weight": torch.ones(hidden, 2 * hidden)}
+    draft |= {f"{norm}.weight": torch.ones(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    draft |= {
+        found[1]: weights[name].clone() for name in weights if (found := re.search(rf"s\.{layers - 1}\.(.+)", name))
+    }
+    safetensors.torch.save_file(weights | {f"model.layers.{layers}.{name}": w for name, w in draft.items()}, file)
 
 
 def write_vocabulary(writer):
@@ -74,11 +104,26 @@ def convert(model, recipe, path):
         counted = {"model": {"vocab": {str(index): index for index in range(VOCABULARY)}}, "added_tokens": []}
         (folder / "tokenizer.json").write_text(json.dumps(counted))  # Gemma's converter counts the tokens there.
         settings = conversion.ModelBase.load_hparams(folder, False) | copy.deepcopy(COMMON | recipe.settings)
-        converter = conversion.get_model_class(type(model).__name__)(
-            folder, gguf.LlamaFileType.MOSTLY_F16, path, hparams=settings, eager=True, model_name="Tiny"
-        )
-        converter.set_vocab = lambda: write_vocabulary(converter.gguf_writer)
-        converter.write()
+        if "moe_intermediate_size" not in recipe.settings and recipe.family == "NemotronH":
+            for default in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
+                del settings[default]  # The converter would take it for a model with experts.
+        if recipe.has_draft_layer:
+            add_draft_layer(folder / "model.safetensors", settings["num_hidden_layers"])
+        converter_class = conversion.get_model_class(type(model).__name__)
+        with mock.patch.object(converter_class, "no_mtp", not recipe.has_draft_layer, create=True):
+            options = {"hparams": settings, "eager": True, "model_name": "Tiny"} | (recipe.converter or {})
+            converter = converter_class(folder, gguf.LlamaFileType.MOSTLY_F16, path, **options)
+            converter = getattr(converter, "impl", converter)
+            writer = converter.gguf_writer
+
+            def finish_metadata():
+                write_vocabulary(writer)
+                for key, value in (recipe.written or {}).items():
+                    add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
+                    add(f"{writer.arch}.{key}", value)
+
+            converter.set_vocab = finish_metadata
+            converter.write()
 
 
 def llama_cpp_source():
@@ -98,7 +143,10 @@ def main(names):
         ids = clear_cut_ids(model := random_model(RECIPES[name]))
         # LongRoPE's logits depend on the whole length, so it gets those of a short sequence too.
         lengths = {"short_logits": TRAINED} if name == "phi3" else {}
-        logits = {key: model(ids[None, :n]).logits[0].numpy() for key, n in (lengths | {"logits": TOKENS}).items()}
+        logits = {
+            key: model(ids[None, :n], use_cache=False).logits[0].numpy()
+            for key, n in (lengths | {"logits": TOKENS}).items()
+        }
         convert(model, RECIPES[name], FOLDER / f"{name}.gguf")
         np.savez(FOLDER / f"{name}.npz", ids=ids.numpy(), **logits)
 

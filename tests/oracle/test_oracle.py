@@ -1,5 +1,7 @@
 """Every architecture against logits that none of our code produced."""
 
+import mlx.core as mx
+import numpy as np
 import pytest
 
 import kopitiam_mlx as km
@@ -8,21 +10,47 @@ from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.models.description import describe
 from kopitiam_mlx.models.families import ARCHITECTURES
 from kopitiam_mlx.models.model import build_model
+from kopitiam_mlx.reference import accuracy
 
 from ..builders import worst_error
 from ..models.tiny_models import cached_logits
 from .faults import FAULTS, faulty_model, judged
 from .fixtures import ORACLE_LOGITS, oracle
+from .recipes import RECIPES
+
+ROUNDED_LOGITS = 0.08  # bfloat16 through a few layers. The seeded faults are all over 0.1.
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_logits_are_transformers_for_a_prompt_and_for_cached_steps(backend, name):
+def test_every_architecture_has_an_oracle():
+    assert {open_model(oracle(name)[0]).architecture for name in RECIPES} == ARCHITECTURES.keys()
+
+
+@pytest.mark.filterwarnings("error:This model runs as mlx-lm's layers")
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+@pytest.mark.parametrize("name", RECIPES)
+def test_logits_are_transformers_for_a_prompt_and_for_cached_steps(name, backend_name):
     path, ids, wanted = oracle(name)
-    model = km.load(path, dtype="float32", backend=backend)[0]
-    if backend != "metal":  # The simulator is slow, and the next call has a long prompt too.
-        assert worst_error(model(ids)[0], wanted["logits"]) < ORACLE_LOGITS
-    length = 38 if backend == "metal" else None
-    assert worst_error(cached_logits(model, ids[:, :length], 33)[0], wanted["logits"][:length]) < ORACLE_LOGITS
+    model = km.load(path, dtype="float32", backend=backend_name)[0]
+    assert worst_error(model(ids)[0], wanted["logits"]) < ORACLE_LOGITS
+    assert worst_error(cached_logits(model, ids, 33)[0], wanted["logits"]) < ORACLE_LOGITS
+
+
+# The simulator is slow. These have between them every way that a model uses the backend.
+@pytest.mark.parametrize("name", ["llama", "phi3", "gemma3", "qwen35moe", "gpt-oss", "deepseek2", "nemotron_h_moe"])
+def test_logits_are_transformers_on_metal(kernels_win, name):
+    path, ids, wanted = oracle(name)
+    model = km.load(path, dtype="float32", backend="metal")[0]
+    assert worst_error(cached_logits(model, ids[:, :38], 33)[0], wanted["logits"][:38]) < ORACLE_LOGITS
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_default_dtype_is_kept_and_is_near(name, backend_name):
+    path, ids, wanted = oracle(name)
+    model = km.load(path, backend=backend_name)[0]
+    logits = cached_logits(model, ids, 43)[0]
+    assert logits.dtype == (mx.float32 if backend_name == "cpu" else model.description.dtype)
+    assert np.median(accuracy.row_errors(logits, wanted["logits"])) < ROUNDED_LOGITS
 
 
 @pytest.mark.parametrize("name", ["cpu", "mlx"])

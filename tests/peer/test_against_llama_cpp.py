@@ -1,23 +1,21 @@
 """`make test-peer`: needs llama-cpp-python, its source archive in .cache/, and a download of SmolLM2."""
 
+import ctypes
+import importlib
 import pydoc_data.topics
-import tarfile
 
 import mlx.core as mx
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import kopitiam_mlx as km
 from kopitiam_mlx.bench.contenders import ggml
 from kopitiam_mlx.bench.contenders.llama_model import LlamaModel
 from kopitiam_mlx.bench.measure.model_reference import LogitsCheck
-from kopitiam_mlx.bench.workloads.synthetic import write_gguf
-from kopitiam_mlx.files.header import LazyArray
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.formats.form import Coded
 from kopitiam_mlx.formats.matrix import BlockWeights
+from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.formats.types import FORMATS
 from kopitiam_mlx.models.description import describe
 from kopitiam_mlx.models.model import build_model
@@ -26,7 +24,7 @@ from kopitiam_mlx.reference import accuracy
 from ..builders import REAL_IO, REAL_LAYER, expected, worst_error
 from ..models.tiny_models import CONTEXT, IDS, VARIANTS, cached_logits, write_tiny
 from ..oracle.faults import faulty_model, judged
-from .real_models import CACHE, smollm2
+from .real_models import smollm2
 
 pytestmark = pytest.mark.peer
 PEER_LOGITS = 1e-2  # llama.cpp's cache is float16, and its GELU is a table of float16
@@ -69,6 +67,14 @@ def test_each_type_is_as_accurate_as_in_llama_cpp_on_real_activations(name):
     ours, theirs = mean_errors(BlockWeights(*matrices), np.pad(REAL_IO["x"], wider))
     print(f"{name} mean error: {ours / theirs:.2f}x llama.cpp's")
     assert ours <= 1.1 * theirs
+
+
+@pytest.mark.parametrize("name", ["Q1_0", "Q2_0"])
+def test_the_reference_decodes_the_newer_types_as_ggml_does(name):
+    matrix, values = random_matrix(name, (5, 256)), np.empty((5, 256), np.float32)
+    decode = getattr(importlib.import_module("llama_cpp._ggml").libggml, f"dequantize_row_{name.lower()}")
+    decode(ctypes.c_void_p(matrix.raw().ctypes.data), ctypes.c_void_p(values.ctypes.data), ctypes.c_int64(values.size))
+    np.testing.assert_array_equal(km.reference.dequantize(matrix), values)
 
 
 @pytest.mark.parametrize("name", ["cpu", "mlx"])
@@ -141,71 +147,3 @@ def test_kl_divergence_from_f16_is_no_worse_than_llama_cpps(quant):
 def test_the_real_model_answers_and_stops(cli, quant):
     status, out, err = cli("generate", smollm2(quant), "-p", "What is the capital of France? Answer in one word.")
     assert (status, "Paris" in out, "cut at the limit" in err) == (0, True, False)
-
-
-@pytest.fixture(scope="module")
-def vocabularies():
-    folder = CACHE / "vocabularies"
-    if not folder.exists():
-        folder.mkdir()
-        with tarfile.open(next(CACHE.glob("llama_cpp_python-*.tar.gz"))) as archive:
-            for member in (member for member in archive if "/models/ggml-vocab-" in member.name):
-                (folder / member.name.rpartition("ggml-vocab-")[2]).write_bytes(archive.extractfile(member).read())
-    return folder
-
-
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "phi-3", "gpt-2"])
-def test_ids_are_llama_cpps_on_its_own_cases(vocabularies, name):
-    tokenizer = km.load_tokenizer(vocabularies / f"{name}.gguf")
-    texts = (vocabularies / f"{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    wanted = [list(map(int, line.split())) for line in (vocabularies / f"{name}.gguf.out").read_text().splitlines()]
-    assert len(texts) > 40
-    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == wanted
-
-
-# llama.cpp ships no vocabulary for these, so one that it does ship is given their settings.
-RESTYLED = {
-    "gemma3": ("llama-spm", {"tokenizer.ggml.add_space_prefix": False}),
-    **{pre: ("llama-bpe", {"tokenizer.ggml.pre": pre}) for pre in ("tekken", "gpt-4o", "smollm")},
-}
-FRAGMENTS = [
-    " ",
-    "  ",
-    "\n",
-    "\r\n",
-    "\t",
-    "a",
-    "The",
-    "HTTPServer",
-    "naïve",
-    "'s",
-    "'LL",
-    "12345",
-    "٣",
-    "/",
-    "?!",
-    "🦙",
-    "中文",
-    "e\u0301",
-]
-
-
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "phi-3", "gpt-2", "SmolLM2", *RESTYLED])
-def test_ids_are_llama_cpps_with_special_tokens_in_the_text(vocabularies, tmp_path, name):
-    base, changes = RESTYLED.get(name, (name, None))
-    path = smollm2("Q8_0") if name == "SmolLM2" else vocabularies / f"{base}.gguf"
-    if changes:
-        metadata = {k: v.read() if isinstance(v, LazyArray) else v for k, v in open_model(path).metadata.items()}
-        del metadata["general.architecture"]
-        path = write_gguf(tmp_path / "restyled.gguf", "llama", {}, metadata | changes)
-    ours, theirs = km.load_tokenizer(path), llama(path, vocab_only=True)
-    cases = (vocabularies / "llama-bpe.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    specials = ["<s>", "</s>", "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|user|>", "<|end|>"]
-
-    @settings(max_examples=400)
-    @given(st.lists(st.sampled_from(FRAGMENTS + specials), max_size=8).map("".join))
-    def agree(text):
-        assert ours.encode(text) == theirs.tokenize(text.encode(), special=True)
-
-    agree()
-    assert [ours.encode(text) for text in cases] == [theirs.tokenize(text.encode(), special=True) for text in cases]

@@ -45,8 +45,8 @@ class Router:
         self, x: np.ndarray, chosen: np.ndarray, stacks: Sequence[PanelMatrix], activation: str, out: list[Any]
     ) -> list[Wave]:
         """x and chosen have a row for each token. `out` is a kernel's row for the results, padded to steps."""
-        gate, up, down = stacks
-        encoded = {m.encoding: m.encoded(f"input {index}", self.most_slots) for index, m in enumerate((gate, up))}
+        *gates, up, down = stacks
+        encoded = {m.encoding: m.encoded(f"input {index}", self.most_slots) for index, m in enumerate(stacks[:-1])}
         (gated, upped), hidden = gate_and_up(self.most_slots), down.encoded("hidden", self.most_slots)
         results = scratch("experts' results", (self.most_slots, down.tasks * STEP))
 
@@ -68,21 +68,20 @@ class Router:
 
         sizes = {"choices": self.choices, "experts": self.experts}
         encoding = [
-            call(routing.encode, encoding, x=x, token_step=x.strides[0], steps=gate.steps, out=target)
+            call(routing.encode, encoding, x=x, token_step=x.strides[0], steps=up.steps, out=target)
             for encoding, target in encoded.items()
         ]
         halves = {"gate": gated, "up": upped, "thread_stride": gated.strides[0]}
+        gating = ACTIVATIONS[activation] if gates else None
         widening = [
-            product(gate, encoded[gate.encoding], gated),
+            *(product(gate, encoded[gate.encoding], gated) for gate in gates),
             product(up, encoded[up.encoding], upped),
-            call(
-                routing.encode_gated, (down.encoding, ACTIVATIONS[activation]), out=hidden, steps=down.steps, **halves
-            ),
+            call(routing.encode_gated, (down.encoding, gating), out=hidden, steps=down.steps, **halves),
         ]
         return [
             Wave(1, [call(routing.sort, None, chosen=chosen, token_step=chosen.strides[0], **sizes)]),
             Wave(Count((self, "slots")), encoding),
-            Wave(Count((self, "groups"), gate.tasks), widening),
+            Wave(Count((self, "groups"), up.tasks), widening),
             Wave(Count((self, "groups"), down.tasks), [product(down, hidden, results)]),
             Wave(PADDED, [call(routing.collect, self.choices, results=results, width=down.tasks * STEP, rows=out)]),
         ]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ...errors import UnsupportedError
 from ...formats.form import Coded
 from ...jit.compiler import cpu_features
-from ...jit.vectors import F16, F32, I8, I16, I32, VOID, Address, Code, Value, concatenated, vector_type
+from ...jit.vectors import F16, F32, I8, I16, I32, I64, VOID, Address, Code, Value, concatenated, vector_type
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class InstructionSet:
             choices = [clear.where(even, odd) for even, odd in zip(choices[::2], choices[1::2], strict=True)]
             bit *= 2
         return choices[0].view(I32)
+
+    def gather(self, table: Address, indices: Value) -> Value:
+        """An int32 from the table for each lane."""
+        return concatenated([(table + 4 * indices.lane(lane).to(I64)).load(I32, 1) for lane in range(indices.lanes)])
 
     def widen_half(self, bits: Value) -> Value:
         """float16, given as int16, to float32. Without an instruction for it LLVM would call a library."""
@@ -142,6 +146,12 @@ class _X86(_Native):
 class _Avx512Vnni(_X86):
     def dot(self, total: Value, quad: Value, x: Value) -> Value:
         return self.native("llvm.x86.avx512.vpdpbusd.512", I32, total, quad.view(I8), x.view(I8))
+
+    def gather(self, table: Address, indices: Value) -> Value:
+        code, name = table.code, "llvm.x86.avx512.mask.gather.dpi.512"
+        zeros = code.constant(0, I32, self.lanes)
+        halves = ((zeros.raw, table.raw, half.raw, zeros.equals(0).raw, I32(4)) for half in indices.split(2))
+        return concatenated([code.call(name, zeros.raw.type, *operands) for operands in halves])
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,11 @@ class PanelMatrix:
             "token_stride": out.strides[-2],
         }
         operands = {"bias": self.bias, "x": x, "tiles": TILES, "out": out}
-        return KernelCall(products.product, (self.layout, tile), self._weights | operands | strides)
+        spare: dict[str, Any] = {"spare": 0, "spare_stride": 0}
+        if expanded := self.layout.expanded:
+            room = scratch("decoded panel", (MAX_THREADS, self.records.shape[2] * expanded.record.itemsize), np.uint8)
+            spare = {"spare": room, "spare_stride": room.strides[0]}
+        return KernelCall(products.product, (self.layout, tile), self._weights | operands | strides | spare)
 
     def lookup(self, ids: np.ndarray, out: np.ndarray) -> KernelCall:
         return KernelCall(products.lookup, self.layout, self._weights | {"ids": ids, "out": out})

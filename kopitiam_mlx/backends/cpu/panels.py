@@ -6,7 +6,7 @@ and minimums, then each step's codes, split into planes of 1, 2, 4 or 8 bits.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from .instruction_sets import InstructionSet
 from .runtime.memory import weight_memory
 
 STEP = 32  # columns in a step, and rows in a task
+NIBBLE_COLUMNS = 0, 4, 1, 5, 2, 6, 3, 7  # in a word of a 4-bit plane
 
 
 def whole_steps(count: int) -> int:
@@ -47,7 +48,13 @@ class Layout:
         if isinstance(form, Dense):
             return np.dtype([("codes", f"u{form.bits // 8}", (STEP, rows))])
         side = [(name, dtype, (self.steps * STEP // span, rows)) for name, (dtype, span) in form.side_fields.items()]
-        return np.dtype([*side, ("codes", np.uint32, (self.steps, form.bits, rows))])
+        return np.dtype([*side, ("codes", np.uint32, (self.steps, form.words, rows))])
+
+    @property
+    def expanded(self) -> "Layout | None":
+        """For a lattice, the layout of the codes that it decodes to."""
+        form = self.form
+        return Layout(replace(form, lattice=None), self.isa) if isinstance(form, Coded) and form.lattice else None
 
     def offset(self, field: str) -> int:
         assert self.record.fields
@@ -71,9 +78,14 @@ class Layout:
             record = first + index * self.record.itemsize
             for name, (dtype, _) in self.form.side_fields.items():
                 scatter(record + self.offset(name), getattr(parts, name).split(records)[index], dtype.itemsize)
-            for step, codes in enumerate(parts.codes.split(records)[index].split(self.steps)):
-                words = concatenated([_plane(codes, low, bits) for low, bits in self.planes])
+            for step, words in enumerate(self._words(parts, parts.codes.split(records)[index])):
                 scatter(record + (self.offset("codes") + step * words.lanes * rows), words, 4)
+
+    def _words(self, parts: Parts, codes: Value) -> list[Value]:
+        """For each step of one record."""
+        if parts.indices is not None and isinstance(self.form, Coded) and self.form.lattice:
+            return self.form.lattice.stored(parts.indices, codes, NIBBLE_COLUMNS)
+        return [concatenated([_plane(own, low, bits) for low, bits in self.planes]) for own in codes.split(self.steps)]
 
 
 def _plane(codes: Value, low: int, width: int) -> Value:

@@ -64,7 +64,7 @@ def passes(candidate: Candidate, stage: Stage, tokens: int) -> bool:
         result = candidate.plan(sample, (length,), (length,))(x, *[mx.array(experts, mx.uint32)][: count > 1])
         every = (reference.linear(reference.as_float64(x), stack).reshape(length, count, -1) for stack in stacks)
         expected, *up = (products[np.arange(length), experts] for products in every)
-        expected = getattr(reference, stage.activation)(expected) * up[0] if stage.activation else expected
+        expected = reference.gated(expected, up[0], stage.activation) if stage.activation else expected
         precision = candidate.precision(stage)
         tf32 = not candidate.is_kernel and precision == mx.float32 and accuracy.uses_tf32()
         limit = accuracy.TF32_LIMIT if tf32 else max(_limit(stage.dtype), _limit(precision))

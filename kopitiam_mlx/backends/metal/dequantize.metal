@@ -5,7 +5,7 @@ const uint index = thread_position_in_grid.x;
 const uint output = thread_position_in_grid.y;
 if (index < steps) {
   const KmFirst step = km_load(first, ids[output], index);
-  const float scale = km_finish(1.0f, first.finish, km_first_scaled, false, 0);
+  const float scale = km_finish(1.0f, first, km_first_scaled, false, 0);
   device metal::vec<KmOut, 4>* fours = (device metal::vec<KmOut, 4>*)(y + (size_t(output) * steps + index) * km_step);
   KM_UNROLL
   for (int at = 0; at < km_step / 4; at++) {

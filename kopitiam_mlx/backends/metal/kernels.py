@@ -34,7 +34,7 @@ _METAL_TYPES = {mx.float32: "float", mx.float16: "half", mx.bfloat16: "bfloat"}
 _OPTIONAL_INPUTS = {"experts": "uint"} | {
     f"{matrix}_{part}": kind
     for matrix in ("first", "second")
-    for part, kind in (("codes", "uint"), ("side", "uchar"), ("finish", "float"))
+    for part, kind in (("codes", "uint"), ("side", "uchar"), ("finish", "uint"))
 }
 
 
@@ -64,13 +64,15 @@ def _step_type(form: Form) -> str:
         return f"KmStep<{form.bits}, km_{form.dtype}, km_none, 32, 32, false, false, 0>"
     codes = "km_codebook" if form.codebook else "km_integers"
     arguments = (form.bits, codes, f"km_{form.encoding}", form.block, form.group, form.grouped, form.has_min, form.zero)
-    return f"KmStep<{', '.join(str(argument).lower() for argument in arguments)}>"
+    on = form.lattice
+    lattice = f", KmLattice<{on.size}, {on.high_bits}, {on.flags}, {on.rest_bytes}>" if on else ""
+    return f"KmStep<{', '.join(str(argument).lower() for argument in arguments)}{lattice}>"
 
 
 def _constants(variant: _Variant) -> str:
     first, second = variant.forms[0], variant.forms[-1]
     codebooks = [value for form in (first, second) for value in (*getattr(form, "codebook", ()), *[0] * 16)[:16]]
-    linear, cubic = ACTIVATIONS[variant.activation] if variant.activation else Activation(0.0, 0.0)
+    linear, cubic, limit = ACTIVATIONS[variant.activation] if variant.activation else Activation(0.0, 0.0)
     flags = {"gated": bool(variant.activation), "routed": "experts" in variant.inputs}
     for matrix, (scaled, biased) in (("first", variant.finishes[0]), ("second", variant.finishes[-1])):
         flags |= {f"{matrix}_scaled": scaled, f"{matrix}_biased": biased}
@@ -82,6 +84,7 @@ using KmOut = {_METAL_TYPES[variant.dtypes[1]]};
 KM_CONSTANT float km_codebooks[32] = {{{", ".join(f"{value}.0f" for value in codebooks)}}};
 KM_CONSTANT float km_linear = {linear!r}f;
 KM_CONSTANT float km_cubic = {cubic!r}f;
+KM_CONSTANT float km_limit = {limit!r}f;
 """ + "".join(f"KM_CONSTANT bool km_{name} = {str(value).lower()};\n" for name, value in flags.items())
 
 

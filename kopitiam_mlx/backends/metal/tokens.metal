@@ -45,12 +45,19 @@ METAL_FUNC uint km_first_token_of(uint expert, Ids experts, uint tokens) {
   return low;
 }
 
-METAL_FUNC float km_finish(float sum, const device float* finish, bool scaled, bool biased, uint row) {
-  return (scaled ? sum * finish[0] : sum) + (biased ? finish[1 + row] : 0.0f);
+template <typename Step>
+METAL_FUNC float km_finish(float sum, KmMatrix<Step> matrix, bool scaled, bool biased, uint row) {
+  const device uint* numbers = matrix.finish + Step::Lattice::entries;
+  return (scaled ? sum * as_type<float>(numbers[0]) : sum) +
+      (biased ? as_type<float>(numbers[1 + matrix.start + row]) : 0.0f);
 }
 
 // gate * sigmoid(gate * (linear + cubic * gate^2)) * up. The exponent is never positive, so nothing overflows.
 METAL_FUNC float km_activate(float gate, float up) {
+  if (km_limit > 0.0f) {  // Written so that NaN stays NaN.
+    gate = gate > km_limit ? km_limit : gate;
+    up = (up > km_limit ? km_limit : up < -km_limit ? -km_limit : up) + 1.0f;
+  }
   const float z = gate * (km_linear + km_cubic * gate * gate);
   const float small = metal::precise::exp(-metal::abs(z));
   return gate * ((z < 0.0f ? small : 1.0f) / (1.0f + small)) * up;
@@ -58,10 +65,10 @@ METAL_FUNC float km_activate(float gate, float up) {
 
 // An output from a row's sums.
 METAL_FUNC KmOut km_result(KmMatrix<KmFirst> first, KmMatrix<KmSecond> second, float one, float other, uint row) {
-  const float value = km_finish(one, first.finish, km_first_scaled, km_first_biased, row);
+  const float value = km_finish(one, first, km_first_scaled, km_first_biased, row);
   if (!km_gated) {
     return static_cast<KmOut>(value);
   }
-  const float up = km_finish(other, second.finish, km_second_scaled, km_second_biased, row);
+  const float up = km_finish(other, second, km_second_scaled, km_second_biased, row);
   return static_cast<KmOut>(km_activate(value, up));
 }

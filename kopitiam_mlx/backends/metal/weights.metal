@@ -9,10 +9,25 @@ KM_CONSTANT int km_step = 32;
 enum KmCodes { km_integers, km_codebook, km_float32, km_float16, km_bfloat16 };
 enum KmScales { km_none, km_f16, km_e8m0, km_ue4m3 };
 
+// How a step is stored if its codes come from a lattice: see formats/lattice.py.
+template <int SIZE, int HIGH_BITS, int FLAGS, int REST_BYTES>
+struct KmLattice {
+  KM_CONSTANT int points = SIZE > 0 ? 32 / SIZE : 0;
+  KM_CONSTANT int high_bits = HIGH_BITS;
+  KM_CONSTANT int flags = FLAGS;
+  KM_CONSTANT int rest_bytes = REST_BYTES;
+  KM_CONSTANT int scale_bits = FLAGS > 0 ? 3 : 4;
+  KM_CONSTANT int entries = SIZE > 0 ? 256 << HIGH_BITS : 0;
+};
+
 // Each half of a step is scale * number + offset, where the number comes from the code.
-template <int BITS, KmCodes CODES, KmScales SCALES, int BLOCK, int GROUP, bool GROUPED, bool HAS_MIN, int ZERO>
+template <
+    int BITS, KmCodes CODES, KmScales SCALES, int BLOCK, int GROUP, bool GROUPED, bool HAS_MIN, int ZERO,
+    typename ON = KmLattice<0, 0, 0, 0>>
 struct KmStep {
+  using Lattice = ON;
   KM_CONSTANT int bits = BITS;
+  KM_CONSTANT int stored = ON::points > 0 ? ON::points / 4 + (ON::flags > 0 ? 0 : 1) : BITS;  // words
   KM_CONSTANT KmCodes codes = CODES;
   KM_CONSTANT KmScales scales = SCALES;
   KM_CONSTANT bool has_min = HAS_MIN;
@@ -23,7 +38,7 @@ struct KmStep {
   KM_CONSTANT int blocks = BLOCK == 16 ? 2 : 1;
   KM_CONSTANT int groups = GROUPED ? 32 / GROUP : 0;
   KM_CONSTANT int block_bytes = blocks * fields * (SCALES == km_none ? 0 : SCALES == km_f16 ? 2 : 1);
-  KM_CONSTANT int group_bytes = groups * fields;
+  KM_CONSTANT int group_bytes = ON::points > 0 ? ON::rest_bytes : groups * fields;
 
   uint words[BITS];
   float scale[2];
@@ -35,7 +50,7 @@ template <typename Step>
 struct KmMatrix {
   const device uint* codes;
   const device uchar* side;
-  const device float* finish;
+  const device uint* finish;
   const threadgroup float* codebook;
   uint rows;
   uint steps;
@@ -58,6 +73,9 @@ template <int BYTES>
 METAL_FUNC uint km_word(const device uchar* words, uint index) {
   if (BYTES == 4) {
     return ((const device uint*)words)[index];
+  }
+  if (BYTES == 3) {
+    return uint(words[3 * index]) | uint(words[3 * index + 1]) << 8 | uint(words[3 * index + 2]) << 16;
   }
   return BYTES == 2 ? uint(((const device ushort*)words)[index]) : BYTES == 1 ? uint(words[index]) : 0u;
 }
@@ -87,10 +105,10 @@ METAL_FUNC float km_group_factor(uint word, int field) {
 template <typename Step>
 METAL_FUNC void km_load_codes(thread Step& step, const device uint* words) {
   KM_UNROLL
-  for (int i = 0; i < Step::bits; i += 4) {
-    const int left = Step::bits - i;
+  for (int i = 0; i < Step::stored; i += 4) {
+    const int left = Step::stored - i;
     uint4 loaded = uint4(0u);
-    if (Step::bits % 4 == 0) {
+    if (Step::stored % 4 == 0) {
       loaded = *(const device uint4*)(words + i);
     } else if (left >= 4) {
       loaded = uint4(*(const device packed_uint4*)(words + i));
@@ -104,14 +122,41 @@ METAL_FUNC void km_load_codes(thread Step& step, const device uint* words) {
   }
 }
 
+// Replaces a lattice's stored words by its codes. Returns the groups' scales, a byte for each.
+template <typename Step>
+METAL_FUNC uint km_look_up(thread Step& step, uint rest, const device uint* points) {
+  using On = typename Step::Lattice;
+  const uint low[2] = {step.words[0], step.words[1 % Step::stored]};
+  const uint signs = step.words[Step::stored - 1];
+  const uint flags = rest >> (On::points * On::high_bits);
+  KM_UNROLL
+  for (int word = 0; word < 4; word++) {
+    uint codes = On::flags > 0 ? 0u - ((flags >> (On::flags > 1 ? word : 0)) & 1u) : signs >> word;
+    codes = (codes & 0x11111111u) << 3;
+    KM_UNROLL
+    for (int part = 0; part < On::points / 4; part++) {
+      const int point = word * (On::points / 4) + part;
+      const uint high = (rest >> (point * On::high_bits)) & ((1u << On::high_bits) - 1u);
+      codes |= points[((low[point / 4] >> (8 * (point % 4))) & 0xFFu) | high << 8] << (16 * part);
+    }
+    step.words[word % Step::bits] = codes;
+  }
+  const uint scales = flags >> On::flags;
+  const uint mask = (1u << On::scale_bits) - 1u;
+  return ((scales & mask) | ((scales >> On::scale_bits) & mask) << 8) * 2u + 0x0101u;
+}
+
 template <typename Step>
 METAL_FUNC Step km_load(KmMatrix<Step> matrix, uint row, uint index, uint block_word) {
   const uint held = metal::min(index, matrix.steps - 1);
   Step step;
   step.codebook = matrix.codebook;
-  km_load_codes(step, matrix.codes + (km_row(matrix, row) * matrix.steps + held) * Step::bits);
+  km_load_codes(step, matrix.codes + (km_row(matrix, row) * matrix.steps + held) * Step::stored);
   const device uchar* groups = km_side(matrix, row) + matrix.steps / Step::block_steps * Step::block_bytes;
-  const uint group_word = km_word<Step::group_bytes>(groups, held);
+  uint group_word = km_word<Step::group_bytes>(groups, held);
+  if (Step::Lattice::points > 0) {
+    group_word = km_look_up(step, group_word, matrix.finish);
+  }
   KM_UNROLL
   for (int part = 0; part < 2; part++) {
     float scale = km_block_factor<Step>(block_word, Step::blocks == 2 ? part : 0);
@@ -136,7 +181,7 @@ METAL_FUNC Step km_load(KmMatrix<Step> matrix, uint row, uint index) {
 // the same block if blocks are long. Then each reads one row's block word, and takes the rest from the others.
 template <int STRIDE, int APART, typename Step, int ROWS>
 METAL_FUNC void km_load_rows(thread Step (&steps)[ROWS], KmMatrix<Step> matrix, uint row, uint index, uint lane) {
-  constexpr bool shared = Step::block_steps > 1;
+  constexpr bool shared = Step::block_steps >= 4;
   const uint own_row = row + (lane % 2 + lane / APART % 2 * 2) % ROWS * STRIDE;
   const uint own_word = shared ? km_block_word(matrix, own_row, index) : 0u;
   KM_UNROLL

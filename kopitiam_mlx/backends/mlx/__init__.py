@@ -82,6 +82,23 @@ class MlxBackend(Backend[MlxLinear]):
 
         return lambda x, experts: planner(experts.shape, x.dtype)(x, mx.stop_gradient(experts).astype(mx.uint32))
 
+    def per_head(self, stack: QuantizedMatrix, heads: int) -> Operation:
+        """One dispatch, in which each head is an expert."""
+        matrix = PackedMatrix(stack)
+
+        @functools.lru_cache(PLANS_KEPT)
+        def planner(tokens: int, dtype: mx.Dtype) -> Operation:
+            stage = Stage((matrix,), None, dtype, dtype, self.half([matrix], dtype, False), heads)
+            product = self.plan(stage, (heads * tokens,), (heads * tokens,))
+            mx.eval(ids := mx.repeat(mx.arange(heads, dtype=mx.uint32), tokens))
+            return lambda x: product(x, ids)
+
+        def run(x: mx.array) -> mx.array:
+            rows = mx.moveaxis(x, -2, 0).reshape(-1, x.shape[-1])
+            return mx.moveaxis(planner(len(rows) // heads, x.dtype)(rows).reshape(heads, *x.shape[:-2], -1), 0, -2)
+
+        return run
+
     def _plan_block(
         self,
         matrices: tuple[PackedMatrix, ...],
@@ -92,10 +109,12 @@ class MlxBackend(Backend[MlxLinear]):
         expert_count: int | None = None,
     ) -> tuple[Callable[..., mx.array], Callable[..., mx.array]]:
         """The block is two stages: `activation(gate(x)) * up(x)`, and down."""
-        hidden, widening, down = self.hidden_dtype(dtype), matrices[:2], matrices[2:]
-        gated = Stage(widening, activation, dtype, hidden, self.half(widening, dtype, True), expert_count)
-        narrowing = Stage(down, None, hidden, dtype, self.half(down, dtype, True), expert_count)
-        return self.plan(gated, x_rows, tokens), self.plan(narrowing, tokens, tokens)
+        hidden, widening, down = self.hidden_dtype(dtype), matrices[:-1], matrices[-1:]
+        gating = activation if len(widening) == 2 else None
+        first = Stage(widening, gating, dtype, hidden, self.half(widening, dtype, True), expert_count)
+        second = Stage(down, None, hidden, dtype, self.half(down, dtype, True), expert_count)
+        widen, narrow = self.plan(first, x_rows, tokens), self.plan(second, tokens, tokens)
+        return widen if gating else lambda *inputs: mx.square(mx.maximum(widen(*inputs), 0)), narrow
 
     def run_once(self, x: mx.array, weights: Sequence[Weight], activation: str) -> mx.array:
         if not any(isinstance(weight, mx.array) for weight in weights):

@@ -67,8 +67,8 @@ def plan(
         products[0],
         products[-1],
     )
-    if stage.given == precision and all(scale is None for scale, _ in extras):
-        biased = any(matrix.biased for matrix in stage.matrices)
+    biased = any(matrix.biased for matrix in stage.matrices)
+    if stage.given == precision and not (biased and stage.expert_count) and all(scale is None for scale, _ in extras):
         if stage.activation and not biased:
             return lambda *inputs: finish(first(*inputs), last(*inputs))
         if not stage.activation and stage.dtype == precision:
@@ -77,7 +77,10 @@ def plan(
 
     def run(x: mx.array, *experts: mx.array) -> mx.array:
         x, peak = _within_half(x) if guarded else (x.astype(precision), None)
-        return finish(*(product(x, *experts) for product in products), peak=peak, extras=extras)
+        own = extras
+        if experts and biased:
+            own = [(scale, b if b is None else b.reshape(stage.expert_count, -1)[experts[0]]) for scale, b in extras]
+        return finish(*(product(x, *experts) for product in products), peak=peak, extras=own)
 
     return run
 

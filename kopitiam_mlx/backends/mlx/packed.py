@@ -12,11 +12,12 @@ import numpy as np
 from ...formats.form import E2M1_DOUBLED, Coded, Dense, Form, Parts, scale_table
 from ...formats.loading import load_into
 from ...formats.matrix import QuantizedMatrix
-from ...jit.vectors import I8, I16, I32, I64, Address, Value, interleaved
+from ...jit.vectors import I8, I16, I32, I64, Address, Value, concatenated, interleaved
 from ...support.arithmetic import round_up
 from ..base import FLOAT_DTYPES
 
 STEP = 32  # Dense rows are padded to whole steps. Coded rows are whole already.
+IN_ORDER = tuple(range(8))  # the columns of a word's nibbles
 LEAST_ELEMENTS = 8  # MLX hands a smaller array to a Metal kernel in another address space.
 
 
@@ -24,7 +25,8 @@ class PackedMatrix:
     """`codes` has a little-endian bit stream for each row, as `mx.quantized_matmul` reads it, or dense weights.
 
     `side` has a row of bytes for each row: each block's scale and any minimum, then the same for any groups.
-    `buffers` has those two for kernels, and if it is needed `finish`: the sums' factor, then the bias.
+    `buffers` has those two for kernels, and if it is needed `finish`, as words: any lattice's points, the
+    sums' factor, and then the bias.
     """
 
     def __init__(self, matrix: QuantizedMatrix) -> None:
@@ -37,13 +39,16 @@ class PackedMatrix:
         self._sections, side_bytes = _side_layout(self.form, self.columns)
         code_dtype = FLOAT_DTYPES[self.form.dtype] if isinstance(self.form, Dense) else mx.uint32
         rows = max(self.rows, LEAST_ELEMENTS)
-        buffers = {"codes": mx.zeros((rows, self.padded_columns * self.form.bits // 8 // code_dtype.size), code_dtype)}
+        buffers = {"codes": mx.zeros((rows, self.padded_columns * self.form.words // 8 // code_dtype.size), code_dtype)}
         if side_bytes:
             buffers["side"] = mx.zeros((rows, side_bytes), mx.uint8)
         factor = matrix.scale * (1.0 if isinstance(self.form, Dense) else self.form.factor)
-        if factor != 1 or self.biased:
+        self.lattice = self.form.lattice if isinstance(self.form, Coded) else None
+        if factor != 1 or self.biased or self.lattice:
             bias = np.zeros(0) if matrix.bias is None else matrix.bias
-            buffers["finish"] = mx.array(np.concatenate([[factor], bias, np.zeros(LEAST_ELEMENTS)]), mx.float32)
+            numbers = np.concatenate([[factor], bias, np.zeros(LEAST_ELEMENTS)]).astype(np.float32).view(np.uint32)
+            points = self.lattice.table(IN_ORDER) if self.lattice else numbers[:0]
+            buffers["finish"] = mx.array(np.concatenate([points, numbers]))
         self._hold(buffers)
         # Filling the arrays' own memory avoids holding the weights twice.
         load_into(matrix, _Rows(self.form), *(_memory(buffers[name]) for name in ("codes", "side") if name in buffers))
@@ -86,9 +91,25 @@ class PackedMatrix:
         halves = form.encoding == "f16"
         factors = section("", mx.float16).astype(mx.float32) if halves else _table(form)[section("", mx.uint8)]
         factors = mx.repeat(factors, form.block // form.group, axis=1)
-        factors = factors * section("group_", mx.int8) if form.grouped else factors
+        if form.lattice:
+            groups = [form.lattice.scale(self._rests(side), group) for group in range(form.lattice.groups)]
+            factors = factors * mx.stack(groups, axis=-1).reshape(len(side), -1, 1)
+        elif form.grouped:
+            factors = factors * section("group_", mx.int8)
         scales = factors[..., 0] * form.factor
         return scales, -factors[..., 1] if form.has_min else scales * -form.zero
+
+    def _rests(self, side: mx.array) -> mx.array:
+        data = side[:, self._sections["group_"]].reshape(len(side), self.columns // STEP, -1).astype(mx.uint32)
+        return (data << 8 * mx.arange(data.shape[-1], dtype=mx.uint32)).sum(axis=-1)
+
+    def words(self, ids: mx.array) -> mx.array:
+        """The bit streams of some rows."""
+        if not (lattice := self.lattice):
+            return self.codes[ids]
+        stored, rests = self.codes[ids].reshape(len(ids), -1, lattice.words), self._rests(self.side[ids])
+        columns, look_up = [stored[..., word] for word in range(lattice.words)], self.buffers["finish"].__getitem__
+        return mx.stack([lattice.codes(word, columns, rests, look_up, 16) for word in range(4)], axis=-1).flatten(1)
 
     def affine(self, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
         """The scales and biases that `mx.quantized_matmul` takes."""
@@ -149,8 +170,13 @@ class _Rows:
     def store(self, parts: Parts, row: Value, column: Value, columns: Value, targets: Sequence[Address]) -> None:
         codes, side = targets
         padded = (columns + STEP - 1) // STEP * STEP
-        stream = parts.codes if isinstance(self.form, Dense) else _bit_stream(parts.codes, self.form.bits)
-        (codes + (row * padded + column) * self.form.bits // 8).store(stream)
+        if isinstance(self.form, Dense):
+            stream = parts.codes
+        elif self.form.lattice and parts.indices is not None:
+            stream = concatenated(self.form.lattice.stored(parts.indices, parts.codes, IN_ORDER))
+        else:
+            stream = _bit_stream(parts.codes, self.form.bits)
+        (codes + (row * padded + column) * self.form.words // 8).store(stream)
         sections, row_bytes = _side_layout(self.form, columns)
         for prefix, place in sections.items():
             values, mins = getattr(parts, f"{prefix}scales"), getattr(parts, f"{prefix}mins")

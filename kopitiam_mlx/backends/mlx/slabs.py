@@ -20,16 +20,22 @@ MOST_LIVE_BYTES = 13 * SLAB_BYTES + _BALLAST_ELEMENTS
 
 def lookup(matrix: PackedMatrix, ids: mx.array, dtype: mx.Dtype) -> mx.array:
     """The rows `W[ids] * scale`, as `[len(ids), columns]`."""
-    form, values = matrix.form, matrix.codes[ids]
+    form, values = matrix.form, matrix.words(ids)
     if isinstance(form, Coded):
-        ones = mx.ones((len(ids), matrix.columns // 32))
-        values = mx.dequantize(values, ones, mx.zeros_like(ones), group_size=32, bits=form.bits)
+        values = _codes(values, form.bits)
         if form.codebook:
             values = mx.array(form.codebook, mx.float32)[values.astype(mx.uint8)]
         scales, offsets = matrix.group_factors(matrix.side[ids])
         values = (values.reshape(*scales.shape, form.group) * scales[..., None] + offsets[..., None]).flatten(1)
     values = values[:, : matrix.columns]
     return (values if matrix.scale is None else values.astype(mx.float32) * matrix.scale).astype(dtype)
+
+
+def _codes(words: mx.array, bits: int) -> mx.array:
+    if bits == 1:  # MLX's own starts at 2.
+        return (words[..., None] >> mx.arange(32, dtype=mx.uint32) & 1).flatten(1)
+    ones = mx.ones((len(words), words.shape[1] // bits))
+    return mx.dequantize(words, ones, mx.zeros_like(ones), group_size=32, bits=bits)
 
 
 def product(matrix: PackedMatrix, x: mx.array, rows: RowLookup | None = None) -> mx.array:

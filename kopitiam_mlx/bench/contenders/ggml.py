@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "log_set": (None, _POINTER, _POINTER),
     "new_tensor_2d": (_POINTER, _POINTER, c_int, c_int64, c_int64),
     **dict.fromkeys(("mul_mat", "add", "swiglu_split", "geglu_split"), (_POINTER,) * 4),
+    "swiglu_oai": (_POINTER, _POINTER, _POINTER, _POINTER, c_float, c_float),
     "scale": (_POINTER, _POINTER, _POINTER, c_float),
     "new_graph_custom": (_POINTER, _POINTER, c_size_t, c_bool),
     "build_forward_expand": (None, _POINTER, _POINTER),
@@ -193,8 +194,12 @@ class Block:
             return y if bias is None else ggml.add(arena.context, y, bias)
 
         gate, up, down = self._weights.matrices
-        gated = ggml.swiglu_split if self._weights.activation == "silu" else ggml.geglu_split
-        return project(down, gated(arena.context, project(gate, x), project(up, x)))
+        gated, *constants = {
+            "silu": (ggml.swiglu_split,),
+            "gelu": (ggml.geglu_split,),
+            "swiglu_oai": (ggml.swiglu_oai, 1.702, 7.0),
+        }[self._weights.activation]
+        return project(down, gated(arena.context, project(gate, x), project(up, x), *constants))
 
 
 def calls(blocks: list[Block], on: Device, x: np.ndarray, blas: Device | None = None) -> list[Callable[[], np.ndarray]]:

@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -37,11 +38,26 @@ class LlamaModel:
         if not self._context:
             raise UnsupportedError("llama.cpp can't make a context this long")
         weakref.finalize(self, api.llama_free, self._context).atexit = False
+        self._is_recurrent = api.llama_model_is_hybrid(model)
+        self._marked: Any = None
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
     def keep(self, tokens: int) -> None:
-        """Forget all but the first tokens."""
-        self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), 0, tokens, -1)
+        """Forget all but the first tokens. A recurrent model must have been marked at that length."""
+        api, state = self._api, self._marked
+        if tokens and state:
+            api.llama_state_seq_set_data_ext(
+                self._context, state, len(state), 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+            )
+        if not api.llama_memory_seq_rm(api.llama_get_memory(self._context), 0, tokens, -1):
+            raise UnsupportedError("llama.cpp couldn't go back in this model's sequence")
+
+    def mark(self) -> None:
+        """Save any recurrent state, as llama.cpp's server does after a prompt."""
+        api, partial = self._api, self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        if self._is_recurrent:
+            self._marked = (ctypes.c_uint8 * api.llama_state_seq_get_size_ext(self._context, 0, partial))()
+            api.llama_state_seq_get_data_ext(self._context, self._marked, len(self._marked), 0, partial)
 
     def extend(self, ids: Sequence[int]) -> np.ndarray:
         """The logits after the last of these tokens."""

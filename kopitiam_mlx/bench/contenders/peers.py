@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import mlx.nn as nn
 import numpy as np
 
 from ... import reference
+from ...backends.base import activate
 from ...errors import UnsupportedError
 from ...formats.form import Coded
 from ...formats.matrix import BlockWeights, QuantizedMatrix
@@ -24,6 +25,11 @@ from .base import Contender, TimedCall
 COARSE_PEER_LIMIT = 0.1
 _CONVERTING_BYTES = 20  # for each weight of one matrix: a few temporaries, and float32 values to check against
 _STOCK_BITS = (2, 3, 4, 5, 6, 8)
+_MLX_GATES: dict[str, Callable[[mx.array, mx.array], mx.array]] = {
+    "silu": lambda gate, up: nn.silu(gate) * up,
+    "gelu": lambda gate, up: nn.gelu_approx(gate) * up,
+    "swiglu_oai": functools.partial(activate, activation="swiglu_oai"),
+}
 
 
 class _InMlx(Contender):
@@ -36,7 +42,7 @@ class _InMlx(Contender):
         self.error_limit = (
             accuracy.HALF_LIMIT if dtype == mx.float32 and not accuracy.uses_tf32() else COARSE_PEER_LIMIT
         )
-        activate = nn.silu if weights.activation == "silu" else nn.gelu_approx
+        gated = _MLX_GATES[weights.activation]
         biases = [None if matrix.bias is None else mx.array(matrix.bias, dtype) for matrix in weights.matrices]
 
         def block(arrays: list[list[mx.array]], x: mx.array) -> mx.array:
@@ -44,7 +50,7 @@ class _InMlx(Contender):
                 y, bias = self.product(index, arrays[index], x), biases[index]
                 return y if bias is None else y + bias
 
-            return project(2, activate(project(0, x)) * project(1, x))
+            return project(2, gated(project(0, x), project(1, x)))
 
         self._block = mx.compile(block)
 
@@ -87,7 +93,7 @@ class Stock(_InMlx):
         super().__init__(weights, dtype)
         if not all(isinstance(matrix.format.form, Coded) for matrix in weights.matrices):
             raise UnsupportedError("the weights aren't all quantized; see dense")
-        self._bits = [min(_STOCK_BITS, key=lambda bits: abs(bits - m.format.form.bits)) for m in weights.matrices]
+        self._bits = [min(_STOCK_BITS, key=lambda bits: abs(bits - m.format.form.words)) for m in weights.matrices]
         self._group = 64 if weights.hidden % 64 == weights.ffn % 64 == 0 else 32
         self.description = (
             f"stock MLX on different weights: requantized to {'/'.join(map(str, self._bits))} bits "
@@ -123,7 +129,7 @@ class Numpy(Contender):
         return [matrix.copy() for matrix in loaded]
 
     def calls(self, copies: Sequence[Any], x: mx.array) -> list[TimedCall]:
-        activate, values = getattr(reference, self.weights.activation), np.array(x.astype(mx.float32))
+        values = np.array(x.astype(mx.float32))
 
         def block(matrices: list[np.ndarray]) -> np.ndarray:
             def project(index: int, x: np.ndarray) -> np.ndarray:
@@ -131,7 +137,7 @@ class Numpy(Contender):
                 return y if bias is None else y + bias
 
             with np.errstate(over="ignore"):
-                return project(2, activate(project(0, values)) * project(1, values))
+                return project(2, reference.gated(project(0, values), project(1, values), self.weights.activation))
 
         return [functools.partial(block, matrices) for matrices in copies]
 

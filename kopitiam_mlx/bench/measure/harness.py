@@ -18,7 +18,7 @@ import threadpoolctl
 from ...backends.base import FLOAT_DTYPES, dtype_name
 from ...backends.metal import choice
 from ...errors import UnsupportedError, require_extra
-from ...files.blocks import Blocks
+from ...files.blocks import Blocks, Expert
 from ...files.model import open_model
 from ...formats.matrix import BlockWeights, InMemory, QuantizedMatrix
 from ...formats.types import FORMATS
@@ -32,6 +32,7 @@ from ..hardware import machine
 from ..report.records import Report, Workload
 from ..workloads import synthetic
 from ..workloads.presets import PRESETS
+from ..workloads.whole_models import model_contents
 from . import block_run, fitting
 from .sampling import Sampler
 
@@ -41,7 +42,7 @@ class Request:
     lengths: Sequence[int]
     model: str | None = None
     layer: int = 0
-    expert: int | None = None
+    expert: Expert = None
     activation: str | None = None
     shapes: Sequence[str | tuple[int, int]] = ()  # presets by name, or (hidden, ffn); used when there is no model
     quants: Sequence[str] = ()
@@ -105,11 +106,10 @@ def _on_synthetic_file(
 
 
 def _workload(
-    kind: Any, name: str, request: Request, block: BlockWeights, types: list[str], dtype: mx.Dtype
+    kind: Any, name: str, request: Request, block: tuple[int, int, str], types: list[str], dtype: mx.Dtype
 ) -> Workload:
-    return Workload(
-        kind, name, request.model is None, block.hidden, block.ffn, types, block.activation, dtype_name(dtype), [], []
-    )
+    hidden, ffn, activation = block
+    return Workload(kind, name, request.model is None, hidden, ffn, types, activation, dtype_name(dtype), [], [])
 
 
 def _block_measurements(request: Request) -> Iterator[Measurement]:
@@ -129,7 +129,8 @@ def _block_measurements(request: Request) -> Iterator[Measurement]:
         return Blocks(open_model(path), request.activation).weights(request.layer, request.expert)
 
     def run(name: str, weights: BlockWeights, fit: fitting.Fit, report: Report, progress: Reporter) -> None:
-        report.workloads.append(workload := _workload("block", name, request, weights, weights.type_names, dtype))
+        shape = weights.hidden, weights.ffn, weights.activation
+        report.workloads.append(workload := _workload("block", name, request, shape, weights.type_names, dtype))
         measuring = block_run.BlockRun(workload, weights, dtype, Sampler(request.precision, request.budget))
         report.notes += fit.notes(name)
         found = block_run.available(names, weights, dtype) | dict.fromkeys(fit.dropped, fitting.DROPPED)
@@ -166,7 +167,7 @@ def _model_measurements(request: Request) -> Iterator[Measurement]:
         description = describe(file := open_model(path), request.dtype)
         types = sorted({matrix.type_name for matrix in description.matrices})
         report.workloads.append(
-            workload := _workload("model", name, request, description.layers[0].block, types, description.dtype)
+            workload := _workload("model", name, request, description.block_shape, types, description.dtype)
         )
         sampler = Sampler(request.precision, request.budget)
         fit = fit_model(description, names, max(request.lengths))
@@ -178,7 +179,7 @@ def _model_measurements(request: Request) -> Iterator[Measurement]:
         return
     for shape in map(str, request.shapes):
         for quant in request.quants:
-            metadata, tensors = synthetic.model_contents(PRESETS[shape], quant)
+            metadata, tensors = model_contents(PRESETS[shape], quant)
             require_memory(sum(tensor.nbytes for tensor in tensors.values()), "this run", "choose a smaller --preset")
             yield _on_synthetic_file(
                 PRESETS[shape].architecture, tensors, metadata, functools.partial(run, f"{shape} {quant}")

@@ -24,18 +24,19 @@ PROMPT, STEPS = 4, 20  # A wrong RoPE shows from the third token on.
 ROUNDED_TOGETHER = 256  # activations, as in llama.cpp's K types
 MOST_ROUNDING = 0.15  # A position that rounding moves further than this can't tell a fault from it.
 MARGIN = 3.0
+LONGEST_WINDOW = 2048  # The reference would take too long to pass a longer one.
 
 
 class LogitsCheck:
     """Logits are compared after a short prompt and single steps, and then as many again past the model's window."""
 
     def __init__(self, description: Description) -> None:
-        window = max(layer.window or 0 for layer in description.layers)
+        window = description.window if description.window <= LONGEST_WINDOW else 0
         starts = [PROMPT, *[max(window, PROMPT + STEPS) + STEPS] * bool(window)]
         self._spans = [range(start, start + STEPS) for start in starts if start + STEPS <= description.context]
         self._spans = self._spans or [range(1, description.context + 1)]
         self.length = self._spans[-1][-1]
-        self._ids = np.random.default_rng(0).integers(description.embedding.shape[0], size=self.length).tolist()
+        self._ids = np.random.default_rng(0).integers(description.vocabulary, size=self.length).tolist()
         self._exact, rounded = (self._reference(description, rounds) for rounds in (False, True))
         self._rounding = accuracy.row_errors(rounded, self._exact)
         self._stable = self._rounding <= np.maximum(MOST_ROUNDING, self._rounding.min(axis=1, keepdims=True))
@@ -114,5 +115,4 @@ class ReferenceBackend(Backend[_ReferenceLinear]):
         return mx.array(self._block(x, weights, activation), x.dtype)
 
     def _block(self, x: Any, weights: Sequence[QuantizedMatrix], activation: str) -> np.ndarray:
-        gate, up, down = weights
-        return self._product(getattr(reference, activation)(self._product(x, gate)) * self._product(x, up), down)
+        return reference.feed_forward(x, weights, activation, self._product)

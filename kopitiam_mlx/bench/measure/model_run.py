@@ -60,7 +60,10 @@ class _Theirs(LlamaModel):
         self.keep(kept)
         ids = prompt[kept:]
         for _ in range(count):
-            ids = [int(self.extend(ids).argmax())]
+            logits = self.extend(ids)
+            if len(ids) > 1:
+                self.mark()
+            ids = [int(logits.argmax())]
 
 
 PEERS = {
@@ -82,8 +85,7 @@ def _context(description: Description, longest: int) -> int:
 
 def fit_model(description: Description, names: Sequence[str], longest: int) -> Fit:
     """Each contender holds the whole model, and a cache."""
-    layers, sizes = description.layers, {}
-    cache = 8 * _context(description, longest) * len(layers) * description.key_heads * description.head_size
+    cache, sizes = 2 * description.cache_bytes(_context(description, longest)), {}
     for name in names:
         with contextlib.suppress(UnsupportedError):  # One that can't run needs nothing.
             if name in PEERS:
@@ -106,7 +108,7 @@ def measure_model(
     report: Reporter,
 ) -> None:
     """Add the entrants and then each finished row to the workload."""
-    ids = np.random.default_rng(0).integers(description.embedding.shape[0], size=max(lengths) + 1).tolist()
+    ids = np.random.default_rng(0).integers(description.vocabulary, size=max(lengths) + 1).tolist()
     report("computing the reference", 0)
     check = LogitsCheck(description)
     context = max(_context(description, max(lengths)), check.length)

@@ -12,17 +12,22 @@ class Preset(NamedTuple):
     key_heads: int
     vocabulary: int
     tied: bool  # whether the embedding is also the output
+    head_size: int = 0  # if it isn't hidden / heads
+    experts: tuple[int, int] = (0, 0)  # in a layer, and chosen
+    delta_heads: int = 0  # of keys and of values, in each layer that has the delta rule
 
 
 PRESETS = {
     "smollm2-135m": Preset("llama", 576, 1536, 30, 9, 3, 49152, True),
     "qwen2.5-0.5b": Preset("qwen2", 896, 4864, 24, 14, 2, 151936, True),
+    "qwen3.5-0.8b": Preset("qwen35", 1024, 3584, 24, 8, 2, 248320, True, 256, delta_heads=16),
     "llama-3.2-1b": Preset("llama", 2048, 8192, 16, 32, 8, 128256, True),
     "qwen2.5-1.5b": Preset("qwen2", 1536, 8960, 28, 12, 2, 151936, True),
     "llama-3.2-3b": Preset("llama", 3072, 8192, 28, 24, 8, 128256, True),
     "qwen2.5-7b": Preset("qwen2", 3584, 18944, 28, 28, 4, 152064, False),
     "llama-3.1-8b": Preset("llama", 4096, 14336, 32, 32, 8, 128256, False),
     "qwen2.5-14b": Preset("qwen2", 5120, 13824, 48, 40, 8, 152064, False),
+    "qwen3-30b-a3b-4-layers": Preset("qwen3moe", 2048, 768, 4, 32, 4, 151936, False, 128, (128, 8)),
     "qwen2.5-32b": Preset("qwen2", 5120, 27648, 64, 40, 8, 152064, False),
     "llama-3.1-70b": Preset("llama", 8192, 28672, 80, 64, 8, 128256, False),
 }

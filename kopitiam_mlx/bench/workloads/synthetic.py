@@ -1,4 +1,4 @@
-"""GGUF files of random weights in the shapes of real models."""
+"""GGUF files of random weights."""
 
 import itertools
 import zlib
@@ -12,13 +12,11 @@ from ...errors import InputError
 from ...formats.matrix import QuantizedMatrix
 from ...formats.synthetic import random_matrix
 from ...formats.types import FORMATS
-from .presets import Preset
 
 # The usual type, and the wider one that llama.cpp's quantizer gives to the matrices that matter most.
 MIXES = {"Q4_K_M": ("Q4_K", "Q6_K"), "Q5_K_M": ("Q5_K", "Q6_K")}
 # What it falls back to when a row isn't a whole number of 256-weight blocks.
 _FOR_NARROW_ROWS = {"Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-SYNTHETIC_CONTEXT = 32768
 
 
 class RandomTensor(NamedTuple):
@@ -52,46 +50,6 @@ def block_tensors(hidden: int, ffn: int, quant: str, layer: int = 0, important: 
         f"blk.{layer}.ffn_{role}.weight": tensor
         for role, tensor in (("gate", widening), ("up", widening), ("down", down))
     }
-
-
-def model_contents(preset: Preset, quant: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The metadata and tensors of a whole Llama or Qwen2 model."""
-    hidden, key_width = preset.hidden, preset.hidden // preset.heads * preset.key_heads
-    rng = np.random.default_rng(0)
-
-    def matrix(rows: int, important: bool = False) -> RandomTensor:
-        return RandomTensor(stored_type(quant, hidden, important), (rows, hidden))
-
-    def near(centre: float, size: int) -> np.ndarray:
-        return rng.normal(centre, 0.1, size).astype(np.float32)
-
-    tensors: dict[str, Tensor] = {
-        "token_embd.weight": matrix(preset.vocabulary, preset.tied),
-        "output_norm.weight": near(1, hidden),
-    }
-    if not preset.tied:
-        tensors["output.weight"] = matrix(preset.vocabulary, True)
-    for layer in range(preset.layers):
-        eighth = preset.layers // 8
-        important = layer < eighth or layer >= 7 * preset.layers // 8 or (layer - eighth) % 3 == 2
-        tensors |= block_tensors(hidden, preset.ffn, quant, layer, important)
-        tensors |= {f"blk.{layer}.{name}_norm.weight": near(1, hidden) for name in ("attn", "ffn")}
-        for name, rows in (("q", hidden), ("k", key_width), ("v", key_width), ("output", hidden)):
-            tensors[f"blk.{layer}.attn_{name}.weight"] = matrix(rows, important and name == "v")
-            if preset.architecture == "qwen2" and name != "output":
-                tensors[f"blk.{layer}.attn_{name}.bias"] = near(0, rows)
-    settings = {
-        "context_length": SYNTHETIC_CONTEXT,
-        "embedding_length": hidden,
-        "feed_forward_length": preset.ffn,
-        "block_count": preset.layers,
-        "attention.head_count": preset.heads,
-        "attention.head_count_kv": preset.key_heads,
-        "attention.layer_norm_rms_epsilon": 1e-6,
-    }
-    return {f"{preset.architecture}.{key}": value for key, value in settings.items()} | vocabulary(
-        preset.vocabulary
-    ), tensors
 
 
 def vocabulary(size: int) -> dict[str, Any]:
@@ -134,7 +92,7 @@ def write_gguf(
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
-        stored = None if isinstance(tensor, np.ndarray) else gguf.GGMLQuantizationType[tensor.type_name]
+        stored: Any = None if isinstance(tensor, np.ndarray) else FORMATS[tensor.type_name].type_id
         writer.add_tensor_info(
             name, tensor.shape, getattr(tensor, "dtype", np.dtype(np.float32)), tensor.nbytes, stored
         )

@@ -6,6 +6,7 @@ from ....jit.compiler import Float
 from ....jit.vectors import F32, I32, Address, Code, Value, Variable, exp
 from ..runtime.memory import CACHE_LINE
 from .heads import ADDRESS, CACHE_WORDS, CAPACITY, FIRST_TOKEN, LENGTH, PAST, SEEN_FROM, SEQUENCE_WORDS, Stored
+from .maps import tanh
 
 KEY_BLOCK = 32
 MASKED = -1e30
@@ -16,6 +17,9 @@ class Heads(NamedTuple):
     keys: Stored
     values: Stored
     lanes: int  # One task takes this many of the (token, head) pairs that share a key head.
+    is_chunked: bool = False
+    cap: float | None = None
+    has_sinks: bool = False
 
     @property
     def group(self) -> int:
@@ -44,6 +48,7 @@ def attend(
     value_caches: Address,
     window: Value,
     scale: Float,
+    sinks: Address,
 ) -> None:
     """Each sequence's tasks follow those of the one before. queries, out: float32 `[tokens, heads, size]`."""
     number, rest = Variable(code, code.integer(0)), Variable(code, task)
@@ -71,8 +76,13 @@ def attend(
         transposed.element(dim, lane).store((queries + (place(lane, query_stride, size) + 4 * dim)).load(F32) * scale)
 
     last_seen = (code.constant(range(lanes), I32) + first.to(I32)) // heads.group + past.to(I32)
-    first_seen = (last_seen - window.to(I32) + 1).at_least(seen_from.to(I32))
-    start = (past + first // heads.group - window + 1).at_least(seen_from)
+
+    def earliest(position: Value) -> Value:
+        width, origin = window.to(position.element), seen_from.to(position.element)
+        back = (position - origin).at_least(0) % width if heads.is_chunked else width - 1
+        return (position - back).at_least(origin)
+
+    first_seen, start = earliest(last_seen), earliest(past + first // heads.group)
     stop = past + (first + count - 1) // heads.group + 1
 
     rows = code.stack(KEY_BLOCK * max(size, heads.values.size) * 4)
@@ -93,6 +103,11 @@ def attend(
 
     scores = _Columns(code, KEY_BLOCK, lanes)
     peak, weight = Variable(code, code.constant(MASKED, F32, lanes)), code.zeros(lanes)
+    if heads.has_sinks:
+        with code.range(lanes) as lane:
+            sink = sinks + 4 * (key_head * heads.group + (first + lane) % heads.group)
+            scores.element(code.integer(0), lane).store(sink.load(F32))
+        peak.value, weight.value = scores.start.load(F32, lanes), code.constant(1, F32, lanes)
     tile = 8 if isa.registers * isa.lanes >= 16 * lanes else 4
     with code.range(stop, start, KEY_BLOCK) as block:
         widen_rows(heads.keys, key_caches, new_keys, block)
@@ -102,7 +117,8 @@ def attend(
             _accumulate(code, sums, transposed, rows + row * 4 * size, sum_stride=4 * size, term_stride=4)
             for index, total in enumerate(sums):
                 key = (block + row + index).to(I32)
-                score = ((first_seen <= key) & (last_seen >= key)).where(total.value, MASKED)
+                score = tanh(total.value * (1 / heads.cap)) * heads.cap if heads.cap else total.value
+                score = ((first_seen <= key) & (last_seen >= key)).where(score, MASKED)
                 scores.vector(row + index).store(score)
                 peak.value = peak.value.at_least(score)
         fade = exp(earlier_peak - peak.value)

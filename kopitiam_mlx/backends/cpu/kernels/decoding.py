@@ -1,8 +1,10 @@
 """Reading weights back out of a panel's records, in registers."""
 
+import functools
+
 from ....formats.form import Coded, Dense
 from ....jit.vectors import F32, I8, I16, I32, Address, Value
-from ..panels import STEP, Layout
+from ..panels import NIBBLE_COLUMNS, STEP, Layout
 
 
 def dense_column(layout: Layout, record: Address, column: Value | int) -> Value:
@@ -16,15 +18,56 @@ class CodedRecord:
         assert isinstance(layout.form, Coded)
         self.layout, self.form, self.start = layout, layout.form, start
         self.rows = layout.isa.panel_rows
+        self._decoded: dict[int, Value] = {}
+
+    def _place(self, step: Value, word: int) -> Address:
+        return self.start + self.layout.offset("codes") + (step * self.form.words + word) * (4 * self.rows)
+
+    def word(self, step: Value, index: int) -> Value:
+        """One word of a step's planes. A record is only ever asked about one `step`, which a loop counts."""
+        lattice, isa = self.form.lattice, self.layout.isa
+        if not lattice:
+            return self._place(step, index).load(I32, self.rows)
+        if index not in self._decoded:
+            stored = [self._place(step, word).load(I32, self.rows) for word in range(lattice.words)]
+            look_up = functools.partial(isa.gather, self._points)
+            self._decoded[index] = lattice.codes(index, stored, self._rest(step), look_up, 4)
+        return self._decoded[index]
+
+    @functools.cached_property
+    def _points(self) -> Address:
+        assert self.form.lattice
+        return self.start.code.table(self.form.lattice.table(NIBBLE_COLUMNS).tobytes())
+
+    def _rest(self, step: Value) -> Value:
+        size = self.form.side_fields["group_scales"][0].itemsize
+        data = (self.start + self.layout.offset("group_scales") + step * (size * self.rows)).load(I8, size * self.rows)
+        if size < 3:
+            return data.view(I8 if size == 1 else I16).to(I32, False)
+        return data.pick([3 * row + min(byte, 2) for row in range(self.rows) for byte in range(4)]).view(I32)
+
+    def expand(self, target: "CodedRecord") -> None:
+        """Decode a lattice's record."""
+        assert self.form.lattice
+        target.start.store(self.start.load(I16, self.rows))  # the block's scales
+        with self.start.code.range(self.layout.steps) as step:
+            for word in range(4):
+                target._place(step, word).store(self.word(step, word))
+            for group in range(self.form.lattice.groups):
+                target._group("scales", step, group).store(self.form.lattice.scale(self._rest(step), group).to(I8))
+
+    def _group(self, field: str, step: Value, group: int) -> Address:
+        return (
+            self.start + self.layout.offset(f"group_{field}") + (step * (STEP // self.form.group) + group) * self.rows
+        )
 
     def quad(self, step: Value, index: int) -> Value:
         """Columns `4 * index` and on of one step: each weight's value plus the instruction set's offset."""
         form, isa = self.form, self.layout.isa
-        words = self.start + self.layout.offset("codes") + step * (form.bits * 4 * self.rows)
         codes = None
         for low, width in self.layout.planes:
             word, place = divmod(index, 8 // width)
-            plane = (words + (low + word) * 4 * self.rows).load(I32, self.rows)
+            plane = self.word(step, low + word)
             if width < 8:
                 right = place * width - low
                 plane = (plane >> right if right >= 0 else plane << -right) & ((2**width - 1) << low) * 0x01010101
@@ -52,5 +95,6 @@ class CodedRecord:
         factor = self.block_factor(field, group if form.block < STEP else 0)
         if not form.grouped:
             return factor
-        at = self.start + self.layout.offset(f"group_{field}") + (step * (STEP // form.group) + group) * self.rows
-        return factor * at.load(I8, self.rows).to(I32).to(F32)
+        if form.lattice:
+            return factor * form.lattice.scale(self._rest(step), group).to(F32)
+        return factor * self._group(field, step, group).load(I8, self.rows).to(I32).to(F32)

@@ -7,8 +7,8 @@ from ....jit.vectors import F32, I8, Address, Code, Value
 from ..instruction_sets import InstructionSet
 from .maps import row
 
-# A row of the table of sequences, in words. `SEEN_FROM` is the first position that isn't padding.
-FIRST_TOKEN, LENGTH, PAST, SEEN_FROM, SEQUENCE_WORDS = range(5)
+# A row of the table of sequences, in words. Positions before `SEEN_FROM`, or from `REAL_UNTIL` on, are padding.
+FIRST_TOKEN, LENGTH, PAST, SEEN_FROM, REAL_UNTIL, SEQUENCE_WORDS = range(6)
 # Each sequence's cache of one store is `[heads, capacity, size]`. Position `p` is in row `p % capacity`.
 ADDRESS, CAPACITY, CACHE_WORDS = range(3)
 KEEP_SHARES = 2  # tasks for each sequence

@@ -89,7 +89,7 @@ def encode_rows(
 
 def encode_gated(
     code: Code,
-    spec: tuple[Encoding, Activation],
+    spec: tuple[Encoding, Activation | None],
     step: Value,
     thread: Value,
     *,
@@ -102,10 +102,19 @@ def encode_gated(
     tile: Value,
 ) -> None:
     """One task for each step of the output. gate, up: this thread's float32 `[tokens, 32]`."""
-    encoding, (linear, cubic) = spec
+    encoding, activation = spec
     with code.range(tokens, step=tile) as first, code.range(tile) as token:
         at = thread * thread_stride + (first + token) * (4 * STEP)
-        g = (gate + at).load(F32, STEP)
-        slope = (g * g).fma(-cubic, -linear) if cubic else -linear
-        hidden = g / (exp(g * slope) + 1.0) * (up + at).load(F32, STEP)
+        hidden = _activated((gate + at).load(F32, STEP), (up + at).load(F32, STEP), activation)
         encoding.store(out + (first * steps + step * tile + token) * encoding.step_bytes, hidden)
+
+
+def _activated(gate: Value, up: Value, activation: Activation | None) -> Value:
+    """With no activation, the squared ReLU of up alone. NaN stays NaN."""
+    if activation is None:
+        return (up >= 0.0).where(up, 0.0) * up
+    linear, cubic, limit = activation
+    if limit:
+        gate, up = gate.fma(0.0, gate.at_most(limit)), up.fma(0.0, up.at_least(-limit).at_most(limit)) + 1.0
+    slope = (gate * gate).fma(-cubic, -linear) if cubic else -linear
+    return gate / (exp(gate * slope) + 1.0) * up

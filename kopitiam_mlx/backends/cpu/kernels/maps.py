@@ -24,9 +24,17 @@ def _sigmoid(x: Value) -> Value:
     return 1.0 / (_exp(-x) + 1.0)
 
 
-def _tanh(x: Value) -> Value:
+def tanh(x: Value) -> Value:
     squared = x * x  # Near zero the other form would lose its digits.
     return (squared < 0.01).where(x * squared.fma(squared.fma(2 / 15, -1 / 3), 1.0), _sigmoid(x * 2.0) * 2.0 - 1.0)
+
+
+def _log_add_exp(a: Value, b: Value) -> Value:
+    """`log(1 + t)` is `2 * atanh(t / (2 + t))`, whose series is quick for t up to 1."""
+    small = _exp(-(a - b).generic("fabs"))
+    ratio = small / (small + 2.0)
+    series = functools.reduce(lambda total, n: total.fma(ratio * ratio, 2 / n), range(13, 0, -2), ratio * 0.0 + 2 / 15)
+    return series.fma(ratio, a.at_least(b))
 
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
@@ -43,7 +51,8 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Rsqrt": lambda x: 1.0 / x.generic("sqrt"),
     "Exp": _exp,
     "Sigmoid": _sigmoid,
-    "Tanh": _tanh,
+    "Tanh": tanh,
+    "LogAddExp": _log_add_exp,
 }
 _REDUCTIONS = {"sum": (0.0, Value.__add__), "max": (-3e38, Value.at_least)}
 
@@ -111,10 +120,13 @@ def _emitted(expression: Expression, inputs: Sequence[Value]) -> Value:
     return FUNCTIONS[expression[0]](*(_emitted(argument, inputs) for argument in expression[1:]))
 
 
-def argsort(code: Code, count: int, token: Value, thread: Value, *, rows: Rest) -> None:
+def argsort(code: Code, shape: tuple[int, int], token: Value, thread: Value, *, rows: Rest) -> None:
     """Each index goes to its value's rank. Values are compared as integers, so that even NaNs give a permutation."""
-    out, x = (row(rows, index, token, thread) for index in range(2))
+    with code.range(shape[0]) as line:
+        _rank(code, shape[1], *(row(rows, index, token, thread) + line * 4 * shape[1] for index in range(2)))
 
+
+def _rank(code: Code, count: int, out: Address, x: Address) -> None:
     def ordered(bits: Value) -> Value:
         return bits ^ (bits.shift_signed(31) & 0x7FFFFFFF)
 
@@ -134,8 +146,8 @@ def index_at(place: Address, count: Value | int) -> Value:
     return rounded(place.load(F32), 1.0).to(I64).at_least(0).at_most(count - 1)
 
 
-def take(code: Code, counts: tuple[int, int], token: Value, thread: Value, *, rows: Rest) -> None:
-    """`counts` are those of the values and of the indices."""
-    out, x, indices = (row(rows, index, token, thread) for index in range(3))
-    with code.range(4 * counts[1], step=4) as at:
-        (out + at).store((x + 4 * index_at(indices + at, counts[0])).load(F32))
+def take(code: Code, counts: tuple[int, int, int], token: Value, thread: Value, *, rows: Rest) -> None:
+    """`counts` are those of the lines, and of each one's values and indices."""
+    (lines, values, taken), (out, x, indices) = counts, (row(rows, index, token, thread) for index in range(3))
+    with code.range(4 * lines * taken, step=4) as at:
+        (out + at).store((x + 4 * (at // (4 * taken) * values + index_at(indices + at, values))).load(F32))

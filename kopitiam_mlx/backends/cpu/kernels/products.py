@@ -28,25 +28,44 @@ def product(
     task_stride: Value,
     thread_stride: Value,
     token_stride: Value,
+    spare: Address,
+    spare_stride: Value,
 ) -> None:
-    """x is in the layout's `Encoding`. Strides say where, in bytes, the float32 results go."""
-    layout, tile = spec
-    rows, record_bytes = layout.isa.panel_rows, layout.record.itemsize
-    step_bytes = Encoding.of(layout).step_bytes
-    add_record = _add_dense_record if isinstance(layout.form, Dense) else _add_coded_record
-    with code.range(STEP, step=rows) as row:
-        panel = weights + (task * STEP + row) // rows * records * record_bytes
-        prefetcher = _Prefetcher(code, panel, records * record_bytes, tiles)
+    """x is in the layout's `Encoding`. Strides say where, in bytes, the float32 results go.
+
+    `spare` has room for each thread to decode one panel of a lattice, which pays if several tiles then read it.
+    """
+    stored, tile = spec
+    rows, step_bytes = stored.isa.panel_rows, Encoding.of(stored).step_bytes
+    add_record = _add_dense_record if isinstance(stored.form, Dense) else _add_coded_record
+
+    def multiply(layout: Layout, panel: Address, row: Value, prefetcher: _Prefetcher) -> None:
         with code.range(tiles * tile, step=tile) as first_token:
             totals = [code.zeros(rows) for _ in range(tile)]
             with code.range(records) as record:
                 first = x + (first_token * records + record * tile) * (layout.steps * step_bytes)
                 inputs = [first + token * step_bytes for token in range(tile)]
-                add_record(code, layout, panel + record * record_bytes, inputs, totals, prefetcher)
+                add_record(code, layout, panel + record * layout.record.itemsize, inputs, totals, prefetcher)
             row_bias = (bias + (task * STEP + row) * 4).load(F32, rows)
             results = out + task * task_stride + thread * thread_stride + row * 4
             for token, total in enumerate(totals):
                 (results + (first_token + token) * token_stride).store(total.value.fma(scale, row_bias))
+
+    with code.range(STEP, step=rows) as row:
+        panel_bytes = records * stored.record.itemsize
+        panel = weights + (task * STEP + row) // rows * panel_bytes
+        prefetcher = _Prefetcher(code, panel, panel_bytes, tiles)
+        if not (expanded := stored.expanded):
+            multiply(stored, panel, row, prefetcher)
+        else:
+            with code.when(tiles.equals(1)):
+                multiply(stored, panel, row, prefetcher)
+            with code.when(tiles > 1):
+                own = spare + thread * spare_stride
+                with code.range(records) as record:
+                    target = CodedRecord(expanded, own + record * expanded.record.itemsize)
+                    CodedRecord(stored, panel + record * stored.record.itemsize).expand(target)
+                multiply(expanded, own, row, prefetcher)
 
 
 class _Prefetcher:

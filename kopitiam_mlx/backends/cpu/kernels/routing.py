@@ -110,6 +110,8 @@ def product(
     task_stride: Value,
     thread_stride: Value,
     token_stride: Value,
+    spare: Address,
+    spare_stride: Value,
 ) -> None:
     """`products.product` for each group that there might be. `entries` has that kernel's address for each tile size."""
     with code.when(task // group_tasks < totals.word(GROUP_COUNT)):
@@ -121,6 +123,8 @@ def product(
             "x": x + first * x_slot_bytes,
             "out": out + first * out_slot_bytes,
             "tiles": group.word(TILES),
+            "spare": spare,
+            "spare_stride": spare_stride,
         }
         strides = {"task_stride": task_stride, "thread_stride": thread_stride, "token_stride": token_stride}
         entry = entries.word(group.word(TILE))
@@ -129,7 +133,7 @@ def product(
 
 def encode_gated(
     code: Code,
-    spec: tuple[inputs.Encoding, Activation],
+    spec: tuple[inputs.Encoding, Activation | None],
     task: Value,
     thread: Value,
     *,

@@ -34,7 +34,7 @@ class LoweredModel:
         self._width = body.shape[0]  # of the row that the body hands to the head
 
     def new_state(self, longest_draft: int | None = None) -> SequenceState:
-        return SequenceState(self.body.stores, longest_draft)
+        return SequenceState(self.body.stores, self.body.memories, longest_draft)
 
     def step(self, advances: Sequence[Advance]) -> list[np.ndarray]:
         """Advance sequences of any lengths together. Returns each one's logits, `[wanted, vocabulary]`."""
@@ -53,7 +53,14 @@ class LoweredModel:
         for pieces in _pieces(list(map(len, ids))):
             states = [advances[number].state for number, _ in pieces]
             runs = [
-                Run(ids[number][part], state.length, state.table, state.seen_from, advances[number].is_long)
+                Run(
+                    ids[number][part],
+                    state.length,
+                    state.table,
+                    state.seen_from,
+                    advances[number].is_long,
+                    state.real_until,
+                )
                 for (number, part), state in zip(pieces, states, strict=True)
             ]
             with lock:

@@ -2,13 +2,13 @@
 
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....graph.nodes import Node, Rope, UnlowerableError, ancestors
+from ....graph.nodes import RECURRENT, Memory, Node, Rope, UnlowerableError, ancestors
 from ..instruction_sets import InstructionSet
-from ..kernels import heads
+from ..kernels import heads, recurrent
 from ..kernels.attention import Heads, attend
 from ..linear import MAX_TOKENS, PADDED, ROOM
 from ..runtime.memory import scratch
@@ -26,9 +26,10 @@ class Run(NamedTuple):
 
     ids: np.ndarray
     past: int
-    caches: np.ndarray  # for each store, its cache's address and capacity
+    caches: np.ndarray  # for each store and then each memory, its address and capacity
     seen_from: int = 0  # A batch of mlx-lm's has padding before this.
     is_long: bool = False  # for LongRoPE
+    real_until: int = NO_WINDOW  # It may have padding from here on, too.
 
 
 class Body(Section):
@@ -51,10 +52,12 @@ class Body(Section):
         ends = list(itertools.accumulate(int(np.prod(shape)) for shape in shapes))
         memory = np.split(scratch("new keys and values", (max([0, *ends]),), np.uint8), ends)
         self._new = [part.reshape(shape) for part, shape in zip(memory, shapes, strict=False)]
+        self.memories: list[Memory] = sorted(node.setting[0] for node in nodes if node.operation in RECURRENT)
         self._ids = np.zeros(ROOM, np.int64)
         self._sequences = np.zeros((MAX_TOKENS, heads.SEQUENCE_WORDS), np.int64)
-        self._caches = np.ones((len(stores), MAX_TOKENS, heads.CACHE_WORDS), np.int64)
+        self._caches = np.ones((len(stores) + len(self.memories), MAX_TOKENS, heads.CACHE_WORDS), np.int64)
         self._factors: dict[Rope, np.ndarray] = {}
+        self._lanes = isa.lanes
         self._narrow_heads: dict[Heads, None] = {}
         self._heads: dict[Heads, Heads] = {}  # the variant of each that this run uses
         super().__init__(output)
@@ -65,13 +68,13 @@ class Body(Section):
         lengths, tokens = [len(run.ids) for run in runs], 0
         for number, (run, length) in enumerate(zip(runs, lengths, strict=True)):
             self._ids[tokens : tokens + length] = run.ids
-            self._sequences[number] = tokens, length, run.past, run.seen_from
+            self._sequences[number] = tokens, length, run.past, run.seen_from, run.real_until
             self._caches[:, number] = run.caches
             tokens += length
         positions = np.array([run.past - run.seen_from + at for run in runs for at in range(len(run.ids))])
         is_long = np.array([run.is_long for run in runs]).repeat(lengths)
         for rope, factors in self._factors.items():
-            _fill(factors[:tokens], rope, rope.angles(positions, is_long))
+            _fill(factors[:tokens], rope, positions, is_long)
         longest = max(lengths)  # A long run takes twice the lanes, which halves the times that it reads each key.
         self._heads = {
             h: h._replace(lanes=2 * h.lanes) if longest * h.group > h.lanes else h for h in self._narrow_heads
@@ -84,7 +87,7 @@ class Body(Section):
         shared = {"room": ROOM, "sequences": self._sequences}
         calls = [
             KernelCall(heads.keep, store.stored, shared | {"new": new, "caches": caches})
-            for store, new, caches in zip(self.stores, self._new, self._caches, strict=True)
+            for store, new, caches in zip(self.stores, self._new, self._caches, strict=False)
         ]
         return [Wave(_SHARES_OF_SEQUENCES, calls)] * bool(calls)
 
@@ -117,7 +120,8 @@ class Body(Section):
     def attention(self, node: Node, queries: View, *_: None) -> View:
         keys, values = (self._numbers[source] for source in node.inputs[1:])
         stored = self.stores[keys].stored
-        narrow = Heads(node.shape[1], stored, self.stores[values].stored, stored.isa.lanes)
+        kind = node.setting.is_chunked, node.setting.cap, node.setting.sinks is not None
+        narrow = Heads(node.shape[1], stored, self.stores[values].stored, stored.isa.lanes, *kind)
         self._narrow_heads[narrow] = None
         queries, out = self.by_token(queries), self.use(View.new(node.shape), per_token=True)
 
@@ -135,16 +139,42 @@ class Body(Section):
                 "value_caches": self._caches[values],
                 "window": min(node.setting.window or NO_WINDOW, NO_WINDOW),
                 "scale": node.setting.scale,
+                "sinks": node.setting.sinks if narrow.has_sinks else 0,
             }
             return [Wave(Count(self._heads[narrow]), [KernelCall(attend, self._heads[narrow], arguments)])]
 
         self.across_tokens(make)
         return out
 
+    def convolution(self, node: Node, x: View) -> View:
+        spec = recurrent.Filter(*node.setting[1].shape)
+        taps = np.ascontiguousarray(node.setting[1], np.float32)
+        return self._recurrent(node, recurrent.convolve, spec, spec.shares, [x], taps=taps)
 
-def _fill(factors: np.ndarray, rope: Rope, angles: np.ndarray) -> None:
+    def recurrence(self, node: Node, *inputs: View) -> View:
+        heads, value_size, key_size = node.setting[0].shape
+        spec = recurrent.Recurrence(heads, value_size, key_size, node.inputs[1].shape[2], len(inputs) == 5, self._lanes)
+        return self._recurrent(node, recurrent.recur, spec, heads, inputs)
+
+    def _recurrent(self, node: Node, kernel: Any, spec: Any, shares: int, inputs: Sequence[View], **more: Any) -> View:
+        views = [self.use(View.new(node.shape), per_token=True), *map(self.by_token, inputs)]
+        memories = self._caches[len(self.stores) + self.memories.index(node.setting[0])]
+
+        def make(tile: int) -> list[Wave]:
+            rows = [word for view in views for word in view.words()]
+            arguments = more | {"sequences": self._sequences, "memories": memories, "rows": rows}
+            return [Wave(_SHARES_OF_SEQUENCES._replace(factor=shares), [KernelCall(kernel, spec, arguments)])]
+
+        self.across_tokens(make)
+        return views[0]
+
+
+def _fill(factors: np.ndarray, rope: Rope, positions: np.ndarray, is_long: np.ndarray) -> None:
     """factors: `[tokens, 2, head size]`, such that a head turns into `head * first + head[partners] * second`."""
-    first, second = rope.pairs
-    factors[:, 0, first] = factors[:, 0, second] = np.cos(angles) * rope.magnitude
-    factors[:, 1, second] = sines = np.sin(angles) * rope.magnitude
+    (first, second), angles, magnitude = rope.pairs, rope.angles(positions, is_long), rope.magnitude
+    if rope.temperature:
+        factors[:, 0] = warmth = rope.temperature.at(positions)[:, None]
+        magnitude = magnitude * warmth
+    factors[:, 0, first] = factors[:, 0, second] = np.cos(angles) * magnitude
+    factors[:, 1, second] = sines = np.sin(angles) * magnitude
     factors[:, 1, first] = -sines

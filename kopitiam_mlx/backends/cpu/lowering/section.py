@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ....graph.interpreter import OPERATIONS
-from ....graph.nodes import VIEWS, Map, Node, UnlowerableError, ancestors
+from ....graph.nodes import RECURRENT, VIEWS, Map, Node, UnlowerableError, ancestors
 from ..experts import Router
 from ..kernels import maps
 from ..linear import MAX_TOKENS, PADDED, PanelMatrix, best_tile, block_waves, product_waves, tile_counts
@@ -17,7 +17,7 @@ from ..rows import chunks
 from ..runtime.programs import Counts, KernelCall, Program, Wave, lock
 from .views import Buffer, View, allocate
 
-ACROSS_TOKENS = ("product", "block", "experts", "attention")  # These have waves of their own.
+ACROSS_TOKENS = ("product", "block", "experts", "attention", *RECURRENT)  # These have waves of their own.
 MakeWaves = Callable[[int], list[Wave]]  # from the tile size, once the memory is allocated
 
 
@@ -150,12 +150,13 @@ class Section:
         return out
 
     def argsort(self, node: Node, x: View) -> View:
-        self.each_token(maps.argsort, node.shape[-1], [out := View.new(node.shape), self.contiguous(x)])
+        shape = x.places.size // node.shape[-1], node.shape[-1]
+        self.each_token(maps.argsort, shape, [out := View.new(node.shape), self.contiguous(x)])
         return out
 
     def take(self, node: Node, x: View, indices: View) -> View:
         views = [View.new(node.shape), self.contiguous(x), self.contiguous(indices)]
-        self.each_token(maps.take, (x.places.size, indices.places.size), views)
+        self.each_token(maps.take, (indices.places.size // node.shape[-1], x.places.shape[-1], node.shape[-1]), views)
         return views[0]
 
     def product(self, node: Node, x: View) -> View:

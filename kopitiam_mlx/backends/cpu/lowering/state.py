@@ -1,14 +1,17 @@
 """What one sequence remembers, in memory that the CPU's kernels write themselves."""
 
 import copy
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ....errors import InputError
+from ....graph.nodes import Memory
 from ..kernels.attention import KEY_BLOCK
-from ..kernels.heads import CACHE_WORDS, Stored
+from ..kernels.heads import ADDRESS, CACHE_WORDS, Stored
+from ..runtime.memory import aligned_zeros
 
 FIRST_CAPACITY = 256
 
@@ -23,9 +26,9 @@ class Store(NamedTuple):
 
 
 class SequenceState:
-    seen_from = 0  # It has no padding.
+    seen_from, real_until = 0, sys.maxsize  # It has no padding.
 
-    def __init__(self, stores: Sequence[Store], longest_draft: int | None) -> None:
+    def __init__(self, stores: Sequence[Store], memories: Sequence[Memory], longest_draft: int | None) -> None:
         """A windowed layer keeps its window and `longest_draft` more, or everything if that is None."""
         self.length = 0
         self._stores = stores
@@ -36,12 +39,28 @@ class SequenceState:
         self._reached = 0  # the greatest length so far
         self._capacity = 0  # of a cache that has no limit
         self._caches = [np.empty((store.stored.heads, 0, store.stored.row_bytes), np.uint8) for store in stores]
-        self.table = np.zeros((len(stores), CACHE_WORDS), np.int64)
+        self.table = np.zeros((len(stores) + len(memories), CACHE_WORDS), np.int64)
+        self._hold([aligned_zeros(memory.shape, np.float32) for memory in memories])
+        self._mark: tuple[int, list[np.ndarray]] = 0, []  # a length, and the memories as they were then
+
+    def _hold(self, memories: list[np.ndarray]) -> None:
+        self._memories = memories
+        self.table[len(self._stores) :, ADDRESS] = [memory.ctypes.data for memory in memories]
+
+    def mark(self) -> None:
+        """Recurrent layers can go back only to the last length at which this was called."""
+        self._mark = self.length, [memory.copy() for memory in self._memories]
+
+    def nearest(self, length: int) -> int:
+        """The greatest length that it can go back to, up to this one."""
+        if self._memories and length < self.length:
+            length = self._mark[0] if self._mark[0] <= length else 0
+        return length if length >= self.earliest else 0
 
     @property
     def nbytes(self) -> int:
         """What has been written. The rest of a cache takes no memory until it is."""
-        return sum(cache[:, : self._reached].nbytes for cache in self._caches)
+        return sum(cache[:, : self._reached].nbytes for cache in self._caches) + sum(m.nbytes for m in self._memories)
 
     @property
     def earliest(self) -> int:
@@ -61,15 +80,21 @@ class SequenceState:
 
     def roll_back(self, tokens: int) -> None:
         length = self.length - tokens
-        if tokens < 0 or (length and length < self.earliest) or length < 0:
-            raise InputError(f"a sequence of {self.length} can go back to {self.earliest} tokens, but not to {length}")
-        self.length, self._reached = length, self._reached if length else 0
+        if tokens < 0 or length < 0 or self.nearest(length) != length:
+            nearest = self.nearest(max(length, 0)) or self.earliest
+            raise InputError(f"a sequence of {self.length} can go back to {nearest} tokens, but not to {length}")
+        if not length:
+            self._reached, self._mark = 0, (0, [])
+        for index, memory in enumerate(self._memories if tokens or not length else ()):
+            memory[:] = self._mark[1][index] if length else 0
+        self.length = length
 
     def saved(self, position: int | None = None) -> "SequenceState":
         """A copy that shares nothing, as it was after `position` tokens."""
         twin = copy.copy(self)
-        twin.roll_back(0 if position is None else self.length - position)
         twin.table, twin._caches = self.table.copy(), list(self._caches)
+        twin._hold([memory.copy() for memory in self._memories])
+        twin.roll_back(0 if position is None else self.length - position)
         twin._move_to(max(self._reached, KEY_BLOCK), always=True)
         return twin
 

@@ -1,0 +1,34 @@
+"""Whether a file runs as a whole model, and what it then needs. Only its header and its vectors are read."""
+
+import math
+from typing import Any
+
+from ..backends import get_backend
+from ..errors import KopitiamError
+from ..files.model import ModelFile
+from .description import describe
+from .text.vocabulary import checked_model
+
+
+def summarize(file: ModelFile) -> dict[str, Any]:
+    summary: dict[str, Any] = {
+        "runs": False,
+        "reason": None,
+        "parameters": sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
+        "context": None,
+        "weight_bytes": None,
+        "cache_bytes_per_token": None,
+    }
+    try:
+        description = describe(file)
+        checked_model(file)
+    except KopitiamError as error:
+        context = file.metadata.get(f"{file.architecture}.context_length")
+        reason = str(error).removeprefix(f"{file.name}: ")
+        return summary | {"reason": reason, "context": context if type(context) is int else None}
+    return summary | {
+        "runs": True,
+        "context": description.context,
+        "weight_bytes": sum(map(get_backend("auto").held_bytes, description.matrices)) + description.cache_bytes(0),
+        "cache_bytes_per_token": description.cache_bytes(1) - description.cache_bytes(0),
+    }

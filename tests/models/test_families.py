@@ -1,0 +1,112 @@
+"""What the families with recurrent layers, shared caches or attention of their own must do beyond plain logits."""
+
+import copy
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+from mlx_lm.generate import BatchGenerator
+from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
+
+import kopitiam_mlx as km
+from kopitiam_mlx.models.sequences import new_sequence
+
+from ..builders import worst_error
+from ..oracle.fixtures import ORACLE_LOGITS, oracle
+
+RECURRENT = ["qwen35", "nemotron_h", "lfm2", "granitehybrid"]
+UNUSUAL = [*RECURRENT, "gemma4", "gemma2", "gpt-oss", "deepseek2", "llama4", "mistral3", "phi3.window"]
+both_backends = pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+
+
+def loaded(name, backend_name):
+    path, ids, wanted = oracle(name)
+    return *km.load(path, dtype="float32", backend=backend_name), ids, wanted["logits"]
+
+
+@both_backends
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_a_batch_of_uneven_prompts_gives_each_its_own_logits(name, backend_name):
+    model, _, ids, _ = loaded(name, backend_name)
+    batch = BatchGenerator(model, max_tokens=3, prefill_step_size=16)
+    prompts = [ids[0, :length].tolist() for length in (40, 3, 21)]
+    replies = {uid: list(prompt) for uid, prompt in zip(batch.insert(prompts), prompts, strict=True)}
+    while responses := batch.next_generated():
+        for response in responses:
+            alone = model(mx.array([replies[response.uid]]))[0, -1]
+            np.testing.assert_allclose(response.logprobs, alone - mx.logsumexp(alone), atol=1e-3)
+            replies[response.uid].append(response.token)
+    assert list(map(len, replies.values())) == [43, 6, 24]
+
+
+@both_backends
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_caches_can_be_copied_and_saved(tmp_path, name, backend_name):
+    model, _, ids, wanted = loaded(name, backend_name)
+    model(ids[:, :20], cache=(cache := make_prompt_cache(model)))
+    save_prompt_cache(str(tmp_path / "cache.safetensors"), cache)
+    copied = copy.deepcopy(cache)
+    mx.eval(model(ids[:, 5:15], cache=cache))  # This must not reach the copy.
+    for kept in (copied, load_prompt_cache(str(tmp_path / "cache.safetensors"))):
+        assert worst_error(model(ids[:, 20:], cache=kept)[0], wanted[20:]) < ORACLE_LOGITS
+
+
+@both_backends
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_our_own_sequence_goes_back_as_far_as_it_must(name, backend_name):
+    model, _, ids, wanted = loaded(name, backend_name)
+    sequence, is_recurrent = new_sequence(model, rewind=48), name in RECURRENT
+    sequence.advance(ids[0, :20])
+    for asked, reached in ((22, 20), (20, 20), (19, 0)):
+        for _ in range(3):
+            sequence.advance(ids[0, sequence.length :][:1])
+        sequence.go_back_to(asked)
+        assert sequence.length == (reached if is_recurrent else asked)
+        start = sequence.length
+        assert worst_error(sequence.advance(ids[0, start:][:1]), wanted[start:][:1]) < ORACLE_LOGITS
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_generation_on_a_lazy_backend_with_its_own_windows(name):
+    model, _, ids, wanted = loaded(name, "mlx")
+    sequence = new_sequence(model)
+    logits = [sequence.advance(ids[0, :30], 30), *(sequence.advance(ids[0, at : at + 1]) for at in range(30, 48))]
+    assert worst_error(mx.concatenate(logits), wanted) < ORACLE_LOGITS
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_a_prompt_of_several_chunks_agrees_with_mlx_lms_layers(name):
+    (ours, _, ids, _), (theirs, *_) = loaded(name, "cpu"), loaded(name, "mlx")
+    ids = mx.tile(ids, (1, 6))
+    assert np.median(abs(ours(ids) - theirs(ids)).max(axis=-1)) < 10 * ORACLE_LOGITS
+
+
+def test_a_recurrent_model_cannot_have_a_draft_model():
+    model, tokenizer, ids, _ = loaded("lfm2", "cpu")
+    with pytest.raises(ValueError, match="trimmable"):
+        mlx_lm.generate(model, tokenizer, ids[0].tolist(), draft_model=model)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "expert"), [("gpt-oss", 1, 2), ("qwen35moe", 0, "shared"), ("gemma4.experts", 0, 3)]
+)
+def test_their_blocks_match_the_reference(backend, name, layer, expert):
+    block = km.GatedMLP.from_gguf(oracle(name)[0], layer, backend, expert=expert)
+    x = mx.array(np.random.default_rng(0).normal(0, 2, (9, 64)), mx.float32)
+    wanted = km.reference.swiglu_mlp(x, *block.weights.matrices, activation=block.weights.activation)
+    assert worst_error(block(x), wanted) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek2", "qwen35moe", "lfm2moe", "glm4"])
+def test_verify_and_the_harness_take_their_blocks(cli, name):
+    path = oracle(name)[0]
+    status, out, _ = cli("verify", path)
+    assert (status, "matched the reference" in out) == (0, True)
+    expert = {"gpt-oss": ["--expert", "1"], "qwen35moe": ["--expert", "shared"]}.get(name, [])
+    assert cli("bench", path, *expert, "--seq", "2", "--budget", "0.01", "--no-rotate")[0] == 0
+
+
+def test_an_ungated_block_is_still_refused_by_name():
+    with pytest.raises(km.UnsupportedError, match="squared ReLU"):
+        km.load_weights(oracle("nemotron_h")[0], 1)
