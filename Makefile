@@ -37,7 +37,7 @@ test-arm: $(VENV)/with-dev
 bench-suite: $(VENV)/with-dev $(VENV)/with-llama-cpp
 	$(BIN)/pytest -q bench --benchmark-columns=median,iqr,rounds $(ARGS)
 
-reports: $(VENV)/with-dev $(VENV)/with-llama-cpp
+reports: llama-cpp-source $(VENV)/with-llama-cpp $(VENV)/with-oracles
 	$(BIN)/python -m bench.regenerate $(ARGS)
 
 # These two are for Linux, and use the simulator.

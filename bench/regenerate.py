@@ -11,7 +11,7 @@ from kopitiam_mlx.bench.report.records import read_report
 from kopitiam_mlx.formats.types import FORMATS
 from tests.peer.real_models import smollm2
 
-from . import compare_trial, costs, graph_time
+from . import compare_trial, costs, families, graph_time
 from .markdown import table
 
 REPORTS = Path(__file__).parents[1] / "reports"
@@ -26,6 +26,8 @@ RUNS = {
     "narrow": f"--preset smollm2-135m,qwen2.5-0.5b --quant F16,BF16,Q4_0,Q8_0,IQ4_NL,Q4_K_M {ODD}",
     "smollm2-model": "SMOLLM2 --whole-model --seq 512,4096",
     "qwen2.5-1.5b-model": "--whole-model --preset qwen2.5-1.5b --seq 512",
+    "qwen3.5-0.8b-model": "--whole-model --preset qwen3.5-0.8b --seq 512",
+    "qwen3-30b-model": "--whole-model --preset qwen3-30b-a3b-4-layers --seq 512",
 }
 BANDS = {"1": range(1, 2), "2 to 16": range(2, 17), "32 to 2,048": range(32, 2049)}
 
@@ -72,7 +74,7 @@ Of the {len(everything)} cases in matrix, [types](types/report.md) and [narrow](
 
 
 def main(names):
-    for name in names or [*RUNS, "costs", "compare", "graph-time"]:
+    for name in names or [*RUNS, "costs", "compare", "graph-time", "families"]:
         if name in RUNS:
             words = [str(smollm2("Q4_K_M")) if word == "SMOLLM2" else word for word in RUNS[name].split()]
             subprocess.run(
@@ -90,8 +92,10 @@ def main(names):
             (REPORTS / "graph-time.md").write_text(
                 graph_time.PREAMBLE + table(graph_time.COLUMNS, graph_time.measure())
             )
+        elif name == "families":
+            (REPORTS / "families.md").write_text(families.PREAMBLE + table(families.COLUMNS, families.measure()))
         else:
-            sys.exit(f"{name} is not one of {', '.join(RUNS)}, costs, compare, graph-time")
+            sys.exit(f"{name} is not one of {', '.join(RUNS)}, costs, compare, graph-time, families")
     if all((REPORTS / name).exists() for name in ("matrix", "types", "narrow")):
         (REPORTS / "summary.md").write_text(summary())
 

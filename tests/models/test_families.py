@@ -1,6 +1,8 @@
 """What the families with recurrent layers, shared caches or attention of their own must do beyond plain logits."""
 
 import copy
+import random
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx_lm
@@ -10,10 +12,16 @@ from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
 
 import kopitiam_mlx as km
+from kopitiam_mlx.files.model import open_model
+from kopitiam_mlx.models.description import describe
+from kopitiam_mlx.models.model import build_model
 from kopitiam_mlx.models.sequences import new_sequence
+from kopitiam_mlx.support.text import printable
 
 from ..builders import worst_error
 from ..oracle.fixtures import ORACLE_LOGITS, oracle
+from ..oracle.recipes import RECIPES
+from .tiny_models import write_tiny
 
 RECURRENT = ["qwen35", "nemotron_h", "lfm2", "granitehybrid"]
 UNUSUAL = [*RECURRENT, "gemma4", "gemma2", "gpt-oss", "deepseek2", "llama4", "mistral3", "phi3.window"]
@@ -110,3 +118,45 @@ def test_verify_and_the_harness_take_their_blocks(cli, name):
 def test_an_ungated_block_is_still_refused_by_name():
     with pytest.raises(km.UnsupportedError, match="squared ReLU"):
         km.load_weights(oracle("nemotron_h")[0], 1)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_any_setting_may_be_wrong_and_any_tensor_missing(name):
+    """The result is a clear refusal, or a model that runs."""
+    file, rng = open_model(oracle(name)[0]), random.Random(0)
+    keys = [key for key in file.metadata if key.startswith(f"{file.architecture}.")]
+    changes = [{key: value} for key in keys for value in (None, *rng.sample([0, 1, 3, -1, 2**40, "text"], 2))]
+    damaged = [replace(file, metadata={k: v for k, v in (file.metadata | c).items() if v is not None}) for c in changes]
+    for gone in rng.sample(sorted(file.tensors), 8):
+        damaged.append(replace(file, tensors={key: tensor for key, tensor in file.tensors.items() if key != gone}))
+    refused = 0
+    for variant in damaged:
+        try:
+            assert build_model(describe(variant), "mlx")(mx.array([[1, 2]])).shape[:2] == (1, 2)
+        except km.KopitiamError:
+            refused += 1
+    assert refused > len(keys)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "gemma4", "gpt-oss"])
+def test_the_commands_run_them(cli, name):
+    path = oracle(name)[0]
+    model, tokenizer = km.load(path)
+    status, out, _ = cli("generate", path, "-p", "once", "-m", "9")
+    assert (status, out.strip()) == (
+        0,
+        printable(mlx_lm.generate(model, tokenizer, "once", max_tokens=9)).strip(),
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "magnitude", "stretch"),
+    [
+        ({"yarn_attn_factor": 0.5}, 0.5 * (1 + 0.1 * np.log(4)), 1),
+        ({"yarn_attn_factor": 1.5, "yarn_ext_factor": 0.0}, 1.5, 4),
+    ],
+)
+def test_yarns_factors_are_honoured(tmp_path, settings, magnitude, stretch):
+    path = write_tiny(tmp_path, "qwen3", settings={f"rope.scaling.{key}": value for key, value in settings.items()})
+    rope = describe(open_model(path)).parts["model.layers.0.self_attn.rope"]
+    assert (rope.magnitude, rope.periods[0]) == pytest.approx((magnitude, stretch))

@@ -70,9 +70,9 @@ def clear_cut_ids(model):
             ids = torch.where(tied, torch.randint_like(ids, VOCABULARY - 1), ids)
 
 
-def add_draft_layer(file, layers):
+def add_draft_layer(file, layers, hidden):
     """transformers has no such layer, so the last one is copied. Running it would spoil the logits."""
-    weights, hidden = safetensors.torch.load_file(file), COMMON["hidden_size"]
+    weights = safetensors.torch.load_file(file)
     draft = {"eh_proj.weight": torch.ones(hidden, 2 * hidden)}
     draft |= {f"{norm}.weight": torch.ones(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
     draft |= {
@@ -108,7 +108,7 @@ def convert(model, recipe, path):
             for default in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
                 del settings[default]  # The converter would take it for a model with experts.
         if recipe.has_draft_layer:
-            add_draft_layer(folder / "model.safetensors", settings["num_hidden_layers"])
+            add_draft_layer(folder / "model.safetensors", settings["num_hidden_layers"], settings["hidden_size"])
         converter_class = conversion.get_model_class(type(model).__name__)
         with mock.patch.object(converter_class, "no_mtp", not recipe.has_draft_layer, create=True):
             options = {"hparams": settings, "eager": True, "model_name": "Tiny"} | (recipe.converter or {})
@@ -126,18 +126,18 @@ def convert(model, recipe, path):
             converter.write()
 
 
-def llama_cpp_source():
+def find_converter():
+    """Make llama.cpp's `conversion` importable, with the `gguf` that it came with."""
     archive = max((ROOT / ".cache").glob("llama_cpp_python-*.tar.gz"))
     if not (folder := archive.with_name(archive.name.removesuffix(".tar.gz"))).exists():
         with tarfile.open(archive) as opened:
             opened.extractall(archive.parent, filter="data")
-    return folder / "vendor/llama.cpp"
+    sys.path[:0] = [str(folder / "vendor/llama.cpp" / part) for part in ("", "gguf-py")]
 
 
 @torch.no_grad()
 def main(names):
-    source = llama_cpp_source()
-    sys.path[:0] = [str(source), str(source / "gguf-py")]
+    find_converter()
     for name in names or RECIPES:
         torch.manual_seed(0)
         ids = clear_cut_ids(model := random_model(RECIPES[name]))

@@ -21,7 +21,7 @@ def smollm2(quant):
     path, partial = CACHE / f"{NAME}-{quant}.gguf", CACHE / f"{quant}.partial"
     if not path.exists():
         CACHE.mkdir(exist_ok=True)
-        _convert(partial) if quant == "F16" else _quantize(smollm2("F16"), partial, quant)
+        _convert(partial) if quant == "F16" else quantize(smollm2("F16"), partial, quant)
         partial.replace(path)
     return path
 
@@ -62,7 +62,7 @@ def _convert(path):
     write_gguf(path, "llama", tensors, metadata)
 
 
-def _quantize(source, target, quant):
+def quantize(source, target, quant):
     import llama_cpp
 
     options = llama_cpp.llama_model_quantize_default_params()

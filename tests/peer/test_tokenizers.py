@@ -36,10 +36,10 @@ def vocabularies():
 @pytest.mark.parametrize("name", WITH_CASES)
 def test_ids_are_llama_cpps_on_its_own_cases(vocabularies, name):
     tokenizer = km.load_tokenizer(vocabularies / f"{name}.gguf")
-    texts = (vocabularies / f"{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = (vocabularies / f"{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     wanted = [list(map(int, line.split())) for line in (vocabularies / f"{name}.gguf.out").read_text().splitlines()]
-    assert len(texts) > 40
-    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts] == wanted
+    assert len(wanted) > 40
+    assert [tokenizer.encode(text, add_special_tokens=False) for text in texts[: len(wanted)]] == wanted
 
 
 # llama.cpp ships no vocabulary for most settings, so one that it does ship is given each of them.

@@ -23,6 +23,7 @@ from ...reference import accuracy
 PROMPT, STEPS = 4, 20  # A wrong RoPE shows from the third token on.
 ROUNDED_TOGETHER = 256  # activations, as in llama.cpp's K types
 MOST_ROUNDING = 0.15  # A position that rounding moves further than this can't tell a fault from it.
+LEAST_POSITIONS = 7  # Their median is judged, since at any one a nearly tied router may choose another expert.
 MARGIN = 3.0
 LONGEST_WINDOW = 2048  # The reference would take too long to pass a longer one.
 
@@ -39,7 +40,8 @@ class LogitsCheck:
         self._ids = np.random.default_rng(0).integers(description.vocabulary, size=self.length).tolist()
         self._exact, rounded = (self._reference(description, rounds) for rounds in (False, True))
         self._rounding = accuracy.row_errors(rounded, self._exact)
-        self._stable = self._rounding <= np.maximum(MOST_ROUNDING, self._rounding.min(axis=1, keepdims=True))
+        calmest = np.sort(self._rounding)[:, :LEAST_POSITIONS][:, -1:]
+        self._stable = self._rounding <= np.maximum(MOST_ROUNDING, calmest)
 
     def _reference(self, description: Description, rounds: bool) -> np.ndarray:
         sequence = new_sequence(build_model(replace(description, dtype=mx.float32), ReferenceBackend(rounds)))
@@ -52,8 +54,10 @@ class LogitsCheck:
         """`extend` takes the next ids of a new sequence, and gives the logits after them."""
         cuts = itertools.pairwise([0, *itertools.chain(*self._spans)])
         found = _centred([extend(self._ids[start:stop]) for start, stop in cuts]).reshape(self._exact.shape)
+        if not np.isfinite(found).all():
+            return np.inf, MARGIN * MOST_ROUNDING
         errors, limits = (
-            np.mean(values, axis=1, where=self._stable)
+            np.nanmedian(np.where(self._stable, values, np.nan), axis=1)
             for values in (accuracy.row_errors(found, self._exact), MARGIN * self._rounding)
         )
         worst = np.argmax(errors - limits)
