@@ -48,7 +48,8 @@ class Lattice:
     def table(self, columns: tuple[int, ...]) -> np.ndarray:
         """A uint32 for each point. Its nibble `n` has the rank in column `columns[n]`, if the point is that wide."""
         ranks = _ranks(self.grid)
-        return sum(ranks[:, column] << np.uint32(4 * n) for n, column in enumerate(columns) if column < self.size)
+        nibbles = [ranks[:, column] << np.uint32(4 * n) for n, column in enumerate(columns) if column < self.size]
+        return np.bitwise_or.reduce(nibbles)
 
     def rest(self, high: Value | None, scales: Value, flags: Value | None = None) -> Value:
         """For a block of 8 steps, from a byte for each of those fields."""

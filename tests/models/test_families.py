@@ -16,7 +16,6 @@ from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.models.description import describe
 from kopitiam_mlx.models.model import build_model
 from kopitiam_mlx.models.sequences import new_sequence
-from kopitiam_mlx.support.text import printable
 
 from ..builders import worst_error
 from ..oracle.fixtures import ORACLE_LOGITS, oracle
@@ -145,7 +144,7 @@ def test_the_commands_run_them(cli, name):
     status, out, _ = cli("generate", path, "-p", "once", "-m", "9")
     assert (status, out.strip()) == (
         0,
-        printable(mlx_lm.generate(model, tokenizer, "once", max_tokens=9)).strip(),
+        mlx_lm.generate(model, tokenizer, "once", max_tokens=9).strip(),
     )
 
 

@@ -137,7 +137,7 @@ BREAKAGES = {
     "gemm's pairing of gate and up": ("gemm", "(r + 2) % 4", "(r + 1) % 4", "gemm"),
     "the codebook's barrier": ("opening", BARRIER, "", "matvec"),
     "the column guard": ("weights", "index == held ? scale : 0.0f", "scale", "tile"),
-    "the words' alignment": ("weights", "Step::bits % 4 == 0", "Step::bits % 4 != 3", "matvec"),
+    "the words' alignment": ("weights", "Step::stored % 4 == 0", "Step::bits % 4 != 3", "matvec"),
     "the dot product": ("weights", "i % 16 == 15 || ", "i > 15 && ", "matvec"),
     "the groups' fields": ("weights", "part * Step::fields : 0", "0 : 0", "gemm"),
     "the activation": ("tokens", "z < 0.0f", "z > 0.0f", "tile"),
