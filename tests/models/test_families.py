@@ -12,10 +12,15 @@ from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache
 
 import kopitiam_mlx as km
+from kopitiam_mlx.backends import get_backend
+from kopitiam_mlx.bench.measure.model_reference import ReferenceBackend
 from kopitiam_mlx.files.model import open_model
+from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.models.description import describe
 from kopitiam_mlx.models.model import build_model
+from kopitiam_mlx.models.parts import Experts
 from kopitiam_mlx.models.sequences import new_sequence
+from kopitiam_mlx.reference import accuracy
 
 from ..builders import worst_error
 from ..oracle.fixtures import ORACLE_LOGITS, oracle
@@ -159,3 +164,18 @@ def test_yarns_factors_are_honoured(tmp_path, settings, magnitude, stretch):
     path = write_tiny(tmp_path, "qwen3", settings={f"rope.scaling.{key}": value for key, value in settings.items()})
     rope = describe(open_model(path)).parts["model.layers.0.self_attn.rope"]
     assert (rope.magnitude, rope.periods[0]) == pytest.approx((magnitude, stretch))
+
+
+@pytest.mark.parametrize(("name", "type_name"), [("gpt-oss", "MXFP4"), ("gpt-oss", "Q4_0"), ("nemotron_h_moe", "Q8_0")])
+def test_quantized_experts_with_biases_or_without_a_gate(backend, name, type_name):
+    description = describe(open_model(oracle(name)[0]))
+    experts = next(part for part in description.parts.values() if isinstance(part, Experts))
+    stacks = [replace(random_matrix(type_name, s.shape, i), bias=s.bias) for i, s in enumerate(experts.stacks)]
+    ours, exact = (
+        b.experts(stacks, experts.count, experts.activation) for b in (get_backend(backend), ReferenceBackend())
+    )
+    rng = np.random.default_rng(0)
+    for tokens in (1, 40):
+        x = mx.array(rng.normal(0, 4, (1, tokens, stacks[0].shape[1])), mx.float32)
+        chosen = mx.array(rng.integers(experts.count, size=(1, tokens, 2)))
+        assert worst_error(ours(x, chosen), exact(x, chosen)) < (accuracy.INT8_LIMIT if backend == "cpu" else 1e-5)

@@ -77,7 +77,8 @@ class Layout:
         for index in range(records):
             record = first + index * self.record.itemsize
             for name, (dtype, _) in self.form.side_fields.items():
-                scatter(record + self.offset(name), getattr(parts, name).split(records)[index], dtype.itemsize)
+                size = 1 if dtype.kind == "V" else dtype.itemsize  # A lattice's rest has a vector for each byte.
+                scatter(record + self.offset(name), getattr(parts, name).split(records)[index], size)
             for step, words in enumerate(self._words(parts, parts.codes.split(records)[index])):
                 scatter(record + (self.offset("codes") + step * words.lanes * rows), words, 4)
 

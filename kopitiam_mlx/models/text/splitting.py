@@ -35,7 +35,7 @@ SPLITTINGS = {
     name: splitting
     for names, splitting in {
         "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
-        "gpt-2 phi-2 mpt olmo granite-docling": Splitting((_GPT2,)),
+        "gpt-2 gigachat phi-2 mpt olmo granite-docling": Splitting((_GPT2,)),
         "smollm starcoder refact command-r": Splitting((r"\p{N}", _GPT2)),
         "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
         "qwen2 deepseek-r1-qwen": Splitting((_pattern(_WORDS, 1),)),
@@ -44,12 +44,13 @@ SPLITTINGS = {
         "dbrx smaug-bpe chatglm-bpe": Splitting((_pattern(_WORDS, 3),)),
         "glm4 glm5": Splitting((_pattern(_WORDS, 3),), whole_words=True),
         "tekken pixtral": Splitting((_pattern(_cased_words(), 1, "/"),), whole_words=True, adds_bos=True),
-        "gpt-4o llama4": Splitting((_pattern(_cased_words(f"{_CONTRACTION}?"), 3, "/"),)),
+        "gpt-4o llama4 kanana2": Splitting((_pattern(_cased_words(f"{_CONTRACTION}?"), 3, "/"),)),
+        "kimi-k2": Splitting((_pattern(rf"\p{{Han}}+|{_NOT_WORD}[\p{{L}}&&\P{{Han}}]+{_CONTRACTION}?", 3),)),
         "deepseek-llm": Splitting(
             (r"[\r\n]", rf"\s?{_CASED}+", rf"\s?{_ASCII_AND_WIDE_MARKS}+", r"\s+\z", _EASTERN, r"\p{N}+")
         ),
         "deepseek-coder": Splitting((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, r"\p{N}")),
-        "deepseek-v3": Splitting(
+        "deepseek-v3 joyai-llm": Splitting(
             (r"\p{N}{1,3}", r"[\x{4E00}-\x{9FA5}\x{3040}-\x{30FF}]+", f"{_DEEPSEEK_WORDS}|{_SPACES}")
         ),
     }.items()

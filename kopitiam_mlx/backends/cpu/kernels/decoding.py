@@ -1,6 +1,7 @@
 """Reading weights back out of a panel's records, in registers."""
 
 import functools
+import operator
 
 from ....formats.form import Coded, Dense
 from ....jit.vectors import F32, I8, I16, I32, Address, Value
@@ -41,10 +42,9 @@ class CodedRecord:
 
     def _rest(self, step: Value) -> Value:
         size = self.form.side_fields["group_scales"][0].itemsize
-        data = (self.start + self.layout.offset("group_scales") + step * (size * self.rows)).load(I8, size * self.rows)
-        if size < 3:
-            return data.view(I8 if size == 1 else I16).to(I32, False)
-        return data.pick([3 * row + min(byte, 2) for row in range(self.rows) for byte in range(4)]).view(I32)
+        first = self.start + self.layout.offset("group_scales") + step * (size * self.rows)
+        parts = ((first + byte * self.rows).load(I8, self.rows).to(I32, False) << 8 * byte for byte in range(size))
+        return functools.reduce(operator.or_, parts)
 
     def expand(self, target: "CodedRecord") -> None:
         """Decode a lattice's record."""
