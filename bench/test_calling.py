@@ -2,7 +2,9 @@ import itertools
 
 import pytest
 
-from kopitiam_mlx.bench.measure.block_run import copy_count, evaluated
+from kopitiam_mlx.bench.hardware.machine import rotation_bytes
+from kopitiam_mlx.bench.measure.block_run import evaluated
+from kopitiam_mlx.bench.measure.fitting import copy_count
 from tests.builders import expected, normal, worst_error
 
 
@@ -12,7 +14,7 @@ from tests.builders import expected, normal, worst_error
 def test_calling_a_block(benchmark, contender, quant, tokens, name):
     entrant = contender(name, quant)
     x = normal(tokens, entrant.weights.hidden)
-    calls = entrant.calls([entrant.load() for _ in range(copy_count(entrant, rotate=True))], x)
+    calls = entrant.calls([entrant.load() for _ in range(copy_count(entrant, rotation_bytes()))], x)
     wanted = expected(x[:8], entrant.weights)
     assert all(worst_error(call()[:8], wanted) <= entrant.error_limit for call in calls)
     rotation = itertools.cycle(calls)

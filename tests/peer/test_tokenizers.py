@@ -103,4 +103,5 @@ def test_ids_are_llama_cpps_with_special_tokens_in_the_text(vocabularies, tmp_pa
         (stream := ours.detokenizer).add_token(token)
         stream.finalize()
         length = llama_cpp.llama_token_to_piece(vocabulary, token, piece, len(piece), 0, False)
-        assert stream.text == piece[:length].decode(errors="replace")
+        # llama.cpp prints a placeholder for a token that isn't spelled in bytes, where we print its text.
+        assert stream.text == piece[:length].decode(errors="replace") or piece[:length].startswith(b"[UNK_BYTE_")
