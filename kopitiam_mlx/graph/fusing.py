@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from .nodes import STATEFUL, VIEWS, Expression, Map, Node, ancestors
+from .nodes import STATEFUL, VIEWS, Expression, Node, ancestors
 
 MOST_INPUTS = 6  # of one fused node
 
@@ -29,7 +29,7 @@ def fused(output: Node) -> Node:
             )
             arguments.append(_substituted(expression, [inputs.setdefault(part, len(inputs)) for part in parts]))
         setting = node.setting._replace(expression=_substituted(node.setting.expression, arguments))
-        new[node] = Node("map", tuple(inputs), node.shape, Map(*setting))
+        new[node] = Node("map", tuple(inputs), node.shape, setting)
     return new[output]
 
 

@@ -90,6 +90,17 @@ class Reader(Settings):
             raise self.file.error(f"a token can't choose {chosen} of {count} experts")
         return count, chosen
 
+    @property
+    def recurrent_sizes(self) -> tuple[int, int, int, int, int]:
+        """The heads, their size, the groups that share a key, a key's size, and the convolution's taps."""
+        heads, width, groups, key_size, taps = (
+            self.positive(f"ssm.{key}", int)
+            for key in ("time_step_rank", "inner_size", "group_count", "state_size", "conv_kernel")
+        )
+        if heads % groups or width % heads:
+            raise self.file.error(f"{heads} heads, {groups} groups and {width} values don't fit together")
+        return heads, width // heads, groups, key_size, taps
+
     def config(self) -> dict[str, Any]:
         """What most of mlx-lm's models ask for. Their weights, norms and RoPE are all replaced."""
         blocks = (part for part in self.parts.values() if isinstance(part, BlockWeights))
@@ -161,9 +172,9 @@ class Layer:
     def norm(self, stem: str, size: int | None = None, epsilon: float | None = None) -> Norm:
         return Norm(self.vector(f"{stem}.weight", size or self.model.hidden), epsilon or self.model.epsilon)
 
-    def norms(self, stems: Mapping[str, str] = NORMS, size: int | None = None) -> None:
+    def norms(self, stems: Mapping[str, str] = NORMS) -> None:
         for path, stem in stems.items():
-            self.put(path, self.norm(stem, size))
+            self.put(path, self.norm(stem))
 
     def is_windowed(self, period: int) -> bool:
         """Unless the file says otherwise, all but the last of each `period` layers are."""

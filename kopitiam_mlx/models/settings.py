@@ -27,9 +27,6 @@ class Settings:
         self._read_keys = {*_DESCRIPTIVE, "rope.scaling.finetuned"}
         self._read_tensors: set[str] = set()
 
-    def has(self, key: str) -> bool:
-        return self._prefix + key in self.file.metadata
-
     def is_list(self, key: str) -> bool:
         return isinstance(self.file.metadata.get(self._prefix + key), LazyArray)
 

@@ -30,7 +30,8 @@ def test_the_interpreted_graph_gives_the_oracles_logits_fused_or_not(name):
     for output in (graph, fused(graph)):
         assert worst_error(interpreter.interpret(output, ids[0].tolist(), True), wanted["logits"]) < ORACLE_LOGITS
     working = [node for node in ancestors([fused(graph)]) if node.operation not in (*VIEWS, "constant")]
-    assert len(working) < 60 * len(model.layers)
+    busy = name.startswith(("deepseek2", "gemma4.experts"))  # Products by head; two feed-forward branches.
+    assert len(working) < (60 if busy else 45) * len(model.layers)
 
 
 def heads(x):

@@ -103,6 +103,8 @@ def _call(x: mx.array, function: RowFunction) -> mx.array:
 
 def chunks(tokens: int, most: int = MAX_TOKENS) -> Iterator[slice]:
     """Nearly equal runs, in whole tiles, so that no short remainder reads all the weights again."""
+    if not tokens:
+        return iter(())
     count = ceil_div(tokens, most)
     size = min(ceil_div(tokens, count * _WHOLE_TILES) * _WHOLE_TILES, most)
     return (slice(start, min(start + size, tokens)) for start in range(0, tokens, size))

@@ -92,7 +92,8 @@ class PackedMatrix:
         factors = section("", mx.float16).astype(mx.float32) if halves else _table(form)[section("", mx.uint8)]
         factors = mx.repeat(factors, form.block // form.group, axis=1)
         if form.lattice:
-            groups = [form.lattice.scale(self._rests(side), group) for group in range(form.lattice.groups)]
+            rests = self._rests(side)
+            groups = [form.lattice.scale(rests, group) for group in range(form.lattice.groups)]
             factors = factors * mx.stack(groups, axis=-1).reshape(len(side), -1, 1)
         elif form.grouped:
             factors = factors * section("group_", mx.int8)

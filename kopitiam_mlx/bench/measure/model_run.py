@@ -29,9 +29,6 @@ GENERATED = 32  # tokens in each timed call
 
 
 class _Model(Protocol):
-    def keep(self, tokens: int) -> None:
-        """Forget all but the first tokens."""
-
     def extend(self, ids: list[int]) -> Any:
         """The logits after the last of these tokens."""
 
@@ -43,14 +40,11 @@ class _Ours:
     def __init__(self, description: Description, backend: Any) -> None:
         self._sequence = new_sequence(build_model(description, backend), rewind=GENERATED + 1)
 
-    def keep(self, tokens: int) -> None:
-        self._sequence.go_back_to(tokens)
-
     def extend(self, ids: list[int]) -> mx.array:
         return self._sequence.advance(mx.array(ids))[0]
 
     def generate(self, prompt: list[int], kept: int, count: int) -> None:
-        self.keep(kept)
+        self._sequence.go_back_to(kept)
         for _ in generate_tokens(self._sequence, prompt, count):
             pass
 

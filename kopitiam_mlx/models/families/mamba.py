@@ -7,26 +7,15 @@ from ..parts import Float32
 from ..reading import Layer, Reader
 
 
-def sizes(model: Reader) -> tuple[int, int, int, int, int]:
-    """The heads, their size, the groups, the state's size and the convolution's taps."""
-    heads, width, groups, state, taps = (
-        model.positive(f"ssm.{key}", int)
-        for key in ("time_step_rank", "inner_size", "group_count", "state_size", "conv_kernel")
-    )
-    if heads % groups or width % heads:
-        raise model.file.error(f"{heads} heads, {groups} groups and {width} values don't fit together")
-    return heads, width // heads, groups, state, taps
-
-
 def config(model: Reader) -> dict[str, Any]:
     """In Granite's words. Like transformers, we set no limit on a step."""
     names = "mamba_n_heads", "mamba_d_head", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"
     fixed = {"time_step_limit": (0.0, math.inf), "mamba_proj_bias": False, "mamba_conv_bias": False}
-    return dict(zip(names, sizes(model), strict=True)) | fixed
+    return dict(zip(names, model.recurrent_sizes, strict=True)) | fixed
 
 
 def mixer(layer: Layer, path: str) -> None:
-    heads, size, groups, state, taps = sizes(layer.model)
+    heads, size, groups, state, taps = layer.model.recurrent_sizes
     hidden, width = layer.model.hidden, heads * size
     channels = width + 2 * groups * state
     layer.put(

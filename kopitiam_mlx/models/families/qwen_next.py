@@ -21,7 +21,7 @@ def qwen35(model: Reader, tiled: bool = True) -> Definition:
         else:
             layer.attention(rope, head_norms=HEAD_NORMS, query_copies=2)  # Each query has a gate beside it.
         feed_forward(layer, shared=True)
-    key_heads, value_heads, key_size, value_size, taps = _sizes(model)
+    value_heads, value_size, key_heads, key_size, taps = model.recurrent_sizes
     config = {
         "full_attention_interval": period,
         "linear_num_key_heads": key_heads,
@@ -37,21 +37,9 @@ def qwen3next(model: Reader) -> Definition:
     return qwen35(model, tiled=False)
 
 
-def _sizes(model: Reader) -> tuple[int, int, int, int, int]:
-    key_heads, value_heads, key_size, width, taps = (
-        model.positive(f"ssm.{key}", int)
-        for key in ("group_count", "time_step_rank", "state_size", "inner_size", "conv_kernel")
-    )
-    if value_heads % key_heads or width % value_heads:
-        raise model.file.error(
-            f"{key_heads} key heads, {value_heads} value heads and {width} values don't fit together"
-        )
-    return key_heads, value_heads, key_size, width // value_heads, taps
-
-
 def _delta_net(layer: Layer, tiled: bool) -> None:
     """mlx-lm has each key head's value heads together. Qwen3.5's files have them tiled: one of each in turn."""
-    key_heads, heads, key_size, size, taps = _sizes(layer.model)
+    heads, size, key_heads, key_size, taps = layer.model.recurrent_sizes
     hidden, keys, values = layer.model.hidden, 2 * key_heads * key_size, heads * size
     qkv, gate = layer.matrices("attn_qkv_gate", {"attn_qkv": keys + values, "attn_gate": values})
     if layer.has("ssm_ba"):

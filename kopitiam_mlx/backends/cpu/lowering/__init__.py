@@ -76,7 +76,7 @@ class LoweredModel:
 def _pieces(lengths: list[int]) -> Iterator[list[tuple[int, slice]]]:
     """The sequences' tokens, end to end, in chunks. Each piece of one is its sequence's number and its tokens."""
     starts = [0, *itertools.accumulate(lengths)]
-    for chunk in chunks(starts[-1]) if starts[-1] else ():
+    for chunk in chunks(starts[-1]):
         spans = (
             (max(chunk.start - start, 0), min(chunk.stop - start, n)) for start, n in zip(starts, lengths, strict=False)
         )

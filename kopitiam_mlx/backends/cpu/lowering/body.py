@@ -27,9 +27,9 @@ class Run(NamedTuple):
     ids: np.ndarray
     past: int
     caches: np.ndarray  # for each store and then each memory, its address and capacity
-    seen_from: int = 0  # A batch of mlx-lm's has padding before this.
-    is_long: bool = False  # for LongRoPE
-    real_until: int = NO_WINDOW  # It may have padding from here on, too.
+    seen_from: int  # A batch of mlx-lm's has padding before this.
+    is_long: bool  # for LongRoPE
+    real_until: int  # It may have padding from here on, too.
 
 
 class Body(Section):

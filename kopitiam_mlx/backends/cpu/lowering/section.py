@@ -9,9 +9,10 @@ import numpy as np
 
 from ....graph.interpreter import OPERATIONS
 from ....graph.nodes import RECURRENT, VIEWS, Map, Node, UnlowerableError, ancestors
+from ....support.arithmetic import round_up
 from ..experts import Router
 from ..kernels import maps
-from ..linear import MAX_TOKENS, PADDED, PanelMatrix, best_tile, block_waves, product_waves, tile_counts
+from ..linear import PADDED, PanelMatrix, best_tile, block_waves, product_waves, tile_counts
 from ..panels import STEP
 from ..rows import chunks
 from ..runtime.programs import Counts, KernelCall, Program, Wave, lock
@@ -44,7 +45,7 @@ class Section:
     def apply(self, rows: np.ndarray) -> np.ndarray:
         """For a graph with an `input`: a result for each of any number of rows."""
         results = np.empty((len(rows), self._output.places.size), np.float32)
-        for part in chunks(len(rows)) if len(rows) > MAX_TOKENS else [slice(len(rows))][: len(rows)]:
+        for part in chunks(len(rows)):
             with lock:
                 given = self._input.array()
                 given[: len(rows[part]), : rows.shape[1]] = rows[part]
@@ -112,7 +113,7 @@ class Section:
     def _matrix_input(self, view: View) -> View:
         if (size := view.places.size) % STEP == 0:
             return self.by_token(view)
-        padded = View.new((size + -size % STEP,))
+        padded = View.new((round_up(size, STEP),))
         self.copy(view, View(padded.buffer, padded.places[:size].reshape(view.places.shape)))
         zeros = View.of_constant(np.zeros(-size % STEP))
         self.copy(zeros, View(padded.buffer, padded.places[size:]))
