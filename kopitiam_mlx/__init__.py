@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .errors import InputError, KopitiamError, ModelFileError, ReportError, UnsupportedError
+from .errors import ContextError, InputError, KopitiamError, ModelFileError, ReportError, UnsupportedError
 
 if TYPE_CHECKING:
     from . import reference
+    from .engine.engine import Engine
     from .files.blocks import load_weights
     from .formats.matrix import QuantizedMatrix
     from .mlp import GatedMLP, swiglu_mlp
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "ContextError",
+    "Engine",
     "GatedMLP",
     "InputError",
     "KopitiamError",
@@ -32,6 +35,7 @@ __all__ = [
 
 # Imported on first use, so that `--help` doesn't wait for MLX and NumPy.
 _HOMES = {
+    "Engine": ".engine.engine",
     "GatedMLP": ".mlp",
     "QuantizedMatrix": ".formats.matrix",
     "load": ".models",

@@ -19,6 +19,15 @@ class InputError(KopitiamError, ValueError):
     """An argument has the wrong shape, type or value."""
 
 
+class ContextError(InputError):
+    """A prompt leaves no room for a reply."""
+
+    def __init__(self, tokens: int, context: int, is_estimate: bool = False) -> None:
+        count = f"{'about ' * is_estimate}{tokens:,}"
+        super().__init__(f"the prompt has {count} tokens, which leaves no room in the context of {context:,}")
+        self.tokens, self.context = tokens, context
+
+
 class ReportError(KopitiamError):
     """A report can't be read or written."""
 

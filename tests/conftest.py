@@ -1,3 +1,4 @@
+import io
 import sys
 
 import pytest
@@ -70,10 +71,11 @@ def no_waiting(monkeypatch):
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Runs a command in this process, and returns its exit status, standard output and standard error."""
 
-    def run(*words):
+    def run(*words, piped=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(piped)))
         try:
             status = main([str(word) for word in words])
         except SystemExit as stop:

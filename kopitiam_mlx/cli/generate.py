@@ -10,12 +10,16 @@ MAX_PROMPT_BYTES = 16 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-p", "--prompt", metavar="TEXT", default="-", help="default: standard input")
+    replying.add_arguments(parser, "0, greedy")
+    # With nargs="?", argparse would refuse a prompt that follows an option.
+    parser.add_argument("text", metavar="[PROMPT]", help="it follows anything piped in").required = False
+    parser.add_argument("-p", "--prompt", metavar="TEXT", help="the same as PROMPT")
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
-    replying.add_arguments(parser)
 
 
-def _standard_input() -> str:
+def _standard_input(is_needed: bool) -> str:
+    if sys.stdin is None or (sys.stdin.isatty() and not is_needed):
+        return ""
     if sys.stdin.isatty():
         print("Type the prompt, then Ctrl-D.", file=sys.stderr)
     data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
@@ -25,15 +29,18 @@ def _standard_input() -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    text = replying.checked_text(_standard_input() if arguments.prompt == "-" else arguments.prompt)
-    if not text:
-        raise InputError("the prompt is empty; give it with -p or on standard input")
-    replier = replying.load_replier(arguments)
-    if not arguments.raw and replier.tokenizer.has_chat_template:
-        prompt = replier.encode_chat([*replying.opening(arguments), replying.message("user", text)])
-    elif arguments.system:
-        raise InputError("--system needs the file's chat template")
-    else:
-        prompt = replier.encode_text(text)
-    replying.stream_reply(replier, prompt)
+    given = [text for text in (arguments.text, arguments.prompt) if text not in (None, "-")]
+    if len(given) > 1:
+        raise InputError("give the prompt once: as an argument, or with -p")
+    if not (text := replying.checked_text("\n\n".join(filter(None, (_standard_input(not given), *given))))):
+        raise InputError("the prompt is empty; give it as an argument or on standard input")
+    if arguments.raw and arguments.system:
+        raise InputError("--system needs the chat template, which --raw leaves out")
+    with replying.start_engine(arguments, defaults=replying.reply_options(arguments), cache_memory=0) as engine:
+        if arguments.raw or not (engine.preparer.has_template or arguments.system):
+            replying.stream(engine.complete(text))
+        else:
+            replying.note_missing_template(engine)
+            messages = [*replying.opening(arguments), replying.message("user", text)]
+            replying.stream(engine.chat(messages, think=arguments.think))
     return 0

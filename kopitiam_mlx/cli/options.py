@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,13 @@ def between(low: float, high: float, kind: type = int) -> Callable[[str], Any]:
         raise argparse.ArgumentTypeError(f"{text!r} is not {what} from {low:,} to {high:,}")
 
     return parse
+
+
+def size(text: str) -> int:
+    """In bytes, or with a unit in powers of 1,024."""
+    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([KMGT]?)(?:I?B)?", text.upper())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 8G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -1,61 +1,64 @@
-"""What `generate`, `chat` and `serve` share: loading a model, and streaming a reply."""
+"""What `generate`, `chat` and `serve` share: starting the engine, and streaming a reply."""
 
 import argparse
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
 from ..support.text import printable
 from ..support.threads import set_threads
 from . import options
 
+if TYPE_CHECKING:
+    from ..engine.engine import Engine
+    from ..engine.reply import Reply
+
+_OPTIONS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed")
+_DIM, _PLAIN = "\x1b[2m", "\x1b[0m"
+
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser)
     options.add_backend(parser)
     options.add_dtype(parser, "a safe one for the architecture")
-    parser.add_argument("--context", type=options.between(1, 2**31), metavar="N", help="default: the model's own")
+    add = parser.add_argument
+    add("--context", type=options.between(1, 2**31), metavar="N", help="default: the model's own, or what fits")
+    add("--memory", type=options.size, metavar="SIZE", help="for weights and caches together, such as 12G")
+    add("--no-think", dest="think", action="store_false", default=None, help="ask the model not to reason first")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, default: str) -> None:
     add_model_arguments(parser)
-    add, fraction = parser.add_argument, options.between(0, 1, float)
+    add, fraction, count = parser.add_argument, options.between(0, 1, float), options.between(1, 2**31 - 1)
     add("--system", metavar="TEXT", help="a system prompt")
-    add(
-        "-m", "--max-tokens", type=options.between(1, 2**31), default=512, metavar="N", help="in a reply (default: 512)"
-    )
-    add(
-        "--temp",
-        "--temperature",
-        type=options.between(0, 100, float),
-        default=0,
-        metavar="T",
-        help="default: 0, greedy",
-    )
-    add("--top-p", type=fraction, default=1, metavar="P")
-    add("--top-k", type=options.between(0, 2**31), default=0, metavar="K")
-    add("--min-p", type=fraction, default=0, metavar="P")
-    add("--repetition-penalty", type=options.between(0.01, 100, float), default=1, metavar="R")
+    add("-m", "--max-tokens", type=count, metavar="N", help="in a reply (default: as many as fit the context)")
+    add("--temperature", "--temp", type=options.between(0, 100, float), metavar="T", help=f"default: {default}")
+    add("--top-p", type=fraction, metavar="P")
+    add("--top-k", type=options.between(0, 2**31 - 1), metavar="K")
+    add("--min-p", type=fraction, metavar="P")
+    add("--repetition-penalty", type=options.between(0.01, 100, float), metavar="R")
     add("--seed", type=options.between(0, 2**64 - 1), metavar="N")
 
 
-def load_model(arguments: argparse.Namespace) -> tuple[Any, Any]:
+def start_engine(arguments: argparse.Namespace, **settings: Any) -> "Engine":
     from ..models import load
 
     set_threads(arguments.threads)
-    return load(arguments.model, dtype=arguments.dtype, backend=arguments.backend, context=arguments.context)
+    model, tokenizer = load(
+        arguments.model, dtype=arguments.dtype, backend=arguments.backend, context=arguments.context
+    )
+    from ..engine.engine import Engine
+
+    return Engine(model, tokenizer, memory=arguments.memory, **settings)
 
 
-def load_replier(arguments: argparse.Namespace) -> Any:
-    model, tokenizer = load_model(arguments)
-    import mlx.core as mx
+def note_missing_template(engine: "Engine") -> None:
+    if not engine.preparer.has_template:
+        print("kopitiam-mlx: this file has no chat template, so ChatML is used", file=sys.stderr)
 
-    from ..engine.replies import Replier
 
-    if arguments.seed is not None:
-        mx.random.seed(arguments.seed)
-    names = ("max_tokens", "repetition_penalty", "top_k", "temp", "top_p", "min_p")
-    return Replier(model, tokenizer, **{name: getattr(arguments, name) for name in names})
+def reply_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in _OPTIONS}
 
 
 def message(role: str, content: str) -> dict[str, str]:
@@ -74,18 +77,22 @@ def opening(arguments: argparse.Namespace) -> list[dict[str, str]]:
     return [message("system", arguments.system)] if arguments.system else []
 
 
-def stream_reply(replier: Any, prompt: list[int]) -> str:
-    """The reply goes to standard output, and its speed to standard error."""
-    parts = []
-    for piece in replier.reply(prompt):
-        parts.append(piece.text)
-        print(printable(piece.text, keep="\n\t") if sys.stdout.isatty() else piece.text, end="", flush=True)
+def stream(reply: "Reply") -> None:
+    """The reply goes to standard output, and its speed to standard error. A terminal shows reasoning dimmed."""
+    is_terminal, gap = sys.stdout.isatty(), ""
+    for piece in reply:
+        shown = piece.raw
+        if is_terminal:
+            thought, text = (printable(part, keep="\n\t") for part in (piece.reasoning, piece.text))
+            gap = "\n\n" if thought else gap
+            shown, gap = (thought and _DIM + thought + _PLAIN) + (text and gap + text), "" if text else gap
+        print(shown, end="", flush=True)
     print(flush=True)
-    # The first token comes with the prompt.
-    rate = f"{(piece.tokens - 1) / piece.seconds:.1f}" if piece.tokens > 1 else "0.0"
+    usage = reply.usage
+    new = usage.prompt_tokens - usage.cached_tokens
+    rate = (usage.tokens - 1) / usage.seconds if usage.seconds else 0  # The first token comes with the prompt.
     print(
-        f"[prompt: {piece.prompt_tokens} tokens, {piece.prompt_tokens / piece.prompt_seconds:.1f} tokens/s; "
-        f"reply: {piece.tokens} tokens, {rate} tokens/s{'; cut at the limit' * piece.is_cut}]",
+        f"[prompt: {new} tokens, {new / usage.prompt_seconds:.1f} tokens/s; "
+        f"reply: {usage.tokens} tokens, {rate:.1f} tokens/s{'; cut at the limit' * (reply.finish == 'length')}]",
         file=sys.stderr,
     )
-    return "".join(parts)

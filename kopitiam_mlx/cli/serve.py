@@ -1,38 +1,73 @@
-"""Serve one model through an OpenAI-compatible API."""
+"""Serve one model through OpenAI's and Anthropic's APIs."""
 
 import argparse
+import logging
+import os
 import sys
+import threading
 from pathlib import Path
 
-from ..errors import require_extra
-from ..support.text import printable
+from ..errors import InputError, require_extra
+from ..support.text import byte_size, printable
 from . import options, replying
+
+LAST_SECONDS = 1.5  # after a signal. A step of a large model can't be interrupted, and can take longer.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     replying.add_model_arguments(parser)
-    add = parser.add_argument
-    add("--host", default="127.0.0.1", help="default: 127.0.0.1; there is no authentication")
+    add, listed = parser.add_argument, {"action": "append", "default": []}
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1")
     add("--port", type=options.between(0, 65535), default=8080, metavar="N", help="default: 8080; 0 takes a free one")
+    add("--api-key", metavar="KEY", help="that clients must give (default: KOPITIAM_API_KEY, or none)")
+    add("--allow-origin", **listed, metavar="URL", help="a web origin that may call it (default: none)")  # type: ignore[arg-type]
+    add("--allow-host", **listed, metavar="NAME", help="a host name that it answers to, besides localhost")  # type: ignore[arg-type]
+    add("--parallel", type=options.between(1, 240), default=32, metavar="N", help="replies at once (default: 32)")
     add(
-        "--allow-origin",
-        action="append",
-        default=[],
-        metavar="URL",
-        help="a web origin that may call it (default: none)",
+        "--queue",
+        type=options.between(0, 10**5),
+        default=256,
+        metavar="N",
+        help="requests that may wait (default: 256)",
     )
+    add("--cache-memory", type=options.size, metavar="SIZE", help="the most for the prefix cache, such as 2G")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    require_extra("mlx_lm", "llm", "serving a model")
-    from ..server.openai import listen, serving
+    for module in ("mlx_lm", "starlette", "uvicorn", "llguidance"):
+        require_extra(module, "llm", "serving a model")
+    from ..server.app import Server, application, listen
+    from ..server.exchange import Service
+    from ..server.failures import log
+    from ..server.guards import Access, is_loopback
 
-    name = Path(arguments.model).name.removesuffix(".gguf")
+    if (key := os.environ.get("KOPITIAM_API_KEY") if arguments.api_key is None else arguments.api_key) == "":
+        raise InputError("the API key is empty")
+    name = printable(Path(arguments.model).name.removesuffix(".gguf"))
     with (
-        listen(arguments.host, arguments.port) as http,
-        serving(http, *replying.load_model(arguments), name, arguments.allow_origin),
+        listen(arguments.host, arguments.port) as listener,
+        replying.start_engine(arguments, parallel=arguments.parallel, cache_memory=arguments.cache_memory) as engine,
     ):
+
+        def stop(signal: int) -> None:
+            engine.close(wait=False)
+            (deadline := threading.Timer(LAST_SECONDS, os._exit, [128 + signal])).daemon = True
+            deadline.start()
+
+        address, port = listener.getsockname()[:2]
+        access = Access(arguments.allow_origin, arguments.allow_host, key, is_loopback(address))
+        log.addHandler(logging.StreamHandler(sys.stderr))
+        log.setLevel(logging.INFO)
+        replying.note_missing_template(engine)
+        budget = engine.budget
+        log.info(
+            f"A context of {budget.context:,} tokens fits. Of a budget of {byte_size(budget.total)}, caches may take "
+            f"{byte_size(budget.caches)}, and the prefix cache {byte_size(budget.prefixes)} of that."
+        )
+        if not (key or access.is_local):
+            log.info("Anyone who can reach this address may use the model; see --api-key.")
+        server = Server(application(Service(engine, name, arguments.think, arguments.queue), access), stop)
         host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-        print(printable(f"Serving {name} at http://{host}:{http.server_port}/v1"), file=sys.stderr, flush=True)
-        http.serve_forever()
+        log.info("Serving %s at http://%s:%d/v1", name, printable(host), port)
+        server.run([listener])
     return 0

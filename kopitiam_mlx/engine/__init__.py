@@ -1,1 +1,1 @@
-"""Generating replies with a model."""
+"""Generating replies for many requests at once, on any backend, with no HTTP."""

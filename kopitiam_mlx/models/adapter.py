@@ -2,7 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
@@ -88,35 +87,3 @@ def adapted(model_class: Any) -> Any:
 
 def tool_parser_name(tokenizer: Any) -> str | None:
     return tokenizer_utils._infer_tool_parser(tokenizer)
-
-
-def server_bases() -> tuple[Any, Any]:
-    """mlx-lm's generator and handler, with public hooks. They are imported only by the command that needs them."""
-    from mlx_lm import server
-
-    class Generator(server.ResponseGenerator):
-        on_prompt: Callable[[list[int], Any], None]
-
-        def _run_generate(self) -> None:
-            try:
-                super()._run_generate()
-            finally:
-                # Otherwise MLX frees this thread's state after `join` returns, and aborts if Python is exiting by then.
-                mx.clear_streams()
-
-        def _tokenize(self, tokenizer: Any, request: Any, args: Any) -> Any:
-            tokenized = super()._tokenize(tokenizer, request, args)
-            self.on_prompt(tokenized[0], args)
-            return tokenized
-
-    class Handler(server.APIHandler):
-        on_status: Callable[[int], None]
-
-        def _set_completion_headers(self, status_code: int = 200) -> None:
-            self.on_status(status_code)
-            self.start_json(status_code)
-
-        def start_json(self, status: int) -> None:
-            super()._set_completion_headers(status)
-
-    return Generator, Handler

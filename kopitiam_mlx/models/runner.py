@@ -21,6 +21,7 @@ from .rope import with_long_factors
 class Runner:
     def __init__(self, description: Description, backend: Backend[Any]) -> None:
         self.description, self.is_lazy = description, backend.is_lazy
+        self.weight_bytes = sum(map(backend.held_bytes, description.matrices))
         self.short_range = description.short_range
         self.extra_layers = [long_rope.TokenHistory()] if self.short_range else []
         self._tracker = Tracker() if backend.name == "cpu" else None

@@ -1,231 +1,233 @@
-"""mlx-lm's OpenAI-compatible server, held to one model and closed to other web origins."""
+"""OpenAI's chat completions, completions and models, with llama-server's `timings`."""
 
-import argparse
-import contextlib
-import functools
-import ipaddress
-import json
-import math
-import socket
-import sys
-from collections.abc import Iterator, Sequence
-from http import HTTPStatus
-from http.server import ThreadingHTTPServer
-from typing import Any
-from urllib.parse import urlsplit
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any
 
-from mlx_lm import server
-from mlx_lm.models.cache import LRUPromptCache
+from msgspec import Meta
 
-from ..engine.prompts import reply_room
-from ..errors import InputError, ModelFileError
-from ..models.adapter import server_bases
-from ..models.logits import non_finite_error
+from ..chat.parsing import Call
+from ..engine.options import checked
+from ..engine.reply import Likelihood, Piece, Reply
+from ..engine.requests import Request
+from ..errors import InputError
+from .exchange import Answer, Exchange, event
+from .translating import MOST_CHOICES, Common, Format, chat_of, options_of, started
 
-MAX_BODY_BYTES = 16 << 20
-MAX_STOP_CHARACTERS = 4096
-# The keyword arguments of `apply_chat_template` itself, as opposed to variables for the template.
-_RESERVED_TEMPLATE_ARGUMENTS = {
-    *("chat_template", "conversation", "tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
-    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
-}
-_DEFAULTS: dict[str, Any] = {
-    **dict.fromkeys(("model", "adapter_path", "draft_model", "chat_template", "kv_bits", "prompt_cache_bytes")),
-    **dict.fromkeys(("pipeline", "trust_remote_code"), False),
-    "chat_template_args": {},
-    "decode_concurrency": 32,
-    "prompt_concurrency": 8,
-    "prefill_step_size": 2048,
-    "kv_group_size": 64,
-    "quantized_kv_start": 0,
-    "num_draft_tokens": 0,
-    "max_tokens": 512,
-    "temp": 0.0,
-    "top_p": 1.0,
-    "top_k": 0,
-    "min_p": 0.0,
-}
+Top = Annotated[int, Meta(ge=-1, le=100)]
+Texts = str | list[str | int | list[int]]
 
 
-class _OneModel(server.ModelProvider):
-    def __init__(self, model: Any, tokenizer: Any, name: str, origins: Sequence[str]) -> None:
-        super().__init__(argparse.Namespace(**_DEFAULTS, allowed_origins=list(origins)))
-        self.model, self.tokenizer, self.model_key, self.is_batchable = model, tokenizer, name, True
+class _Body(Common, kw_only=True):
+    response_format: Format | None = None
+    logprobs: bool | Top = False
+    top_logprobs: Top = 0
 
-    def load(self, *_: Any) -> tuple[Any, Any]:
-        return self.model, self.tokenizer
-
-
-_BaseGenerator, _BaseHandler = server_bases()
-
-
-class _Generator(_BaseGenerator):  # type: ignore[misc,valid-type]
-    def on_prompt(self, prompt: list[int], options: Any) -> None:
-        options.max_tokens = reply_room(len(prompt), self.model_provider.model.description.context, options.max_tokens)
-
-    def generate(self, *arguments: Any, **options: Any) -> tuple[Any, Iterator[Any]]:
-        def finite(response: Any) -> Any:
-            if math.isnan(response.logprob):
-                raise non_finite_error()
-            return response
-
-        context, responses = super().generate(*arguments, **options)
-        return context, map(finite, responses)
+    def as_options(self) -> dict[str, Any]:
+        is_wanted = self.logprobs is not False or self.top_logprobs > 0
+        top = max(self.top_logprobs, 0 if isinstance(self.logprobs, bool) else self.logprobs, 0)
+        return {"top_logprobs": top if is_wanted else None} | (self.response_format or Format(type="text")).as_options()
 
 
-class _Refusal(Exception):
-    """A status and a message."""
+class _ChatBody(_Body, kw_only=True):
+    verbosity: str | None = None
 
 
-class _Handler(_BaseHandler):  # type: ignore[misc,valid-type]
-    timeout = 120  # seconds of silence from a client
+class _CompletionBody(_Body, kw_only=True):
+    prompt: Texts
+    echo: bool = False
 
-    @property
-    def provider(self) -> _OneModel:
-        return self.response_generator.model_provider
 
-    def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):  # A client that hangs up has only cancelled its request.
-            super().handle()
+async def chat(exchange: Exchange) -> Answer:
+    body, chat = checked(exchange.body, _ChatBody), chat_of(exchange, exchange.body)
+    if body.verbosity:
+        chat.chat_template_kwargs.setdefault("verbosity", body.verbosity)
+    is_continued = chat.messages[-1].role == "assistant"
+    flags = {"continue_final_message": (is_continued,), "add_generation_prompt": (not is_continued,), "echo": (False,)}
+    options = options_of(exchange, body.as_options(), **flags)
+    return _ChatAnswer(exchange, body, await started(exchange, Request(chat, options, body.n)))
 
-    def parse_request(self) -> bool:
-        if not super().parse_request():
-            return False
-        allowed, origin = self.provider.cli_args.allowed_origins, self.headers.get("Origin")
-        length = self.headers.get("Content-Length", "0")
-        # Leaving out CORS headers would only hide the answer from a page. This stops its request from running.
-        if origin is not None and origin not in allowed and "*" not in allowed:
-            self._reply_error(403, "this web origin isn't allowed; see --allow-origin")
-        elif _is_loopback(self.server.server_address[0]) and not _names_this_machine(self.headers.get("Host")):
-            self._reply_error(403, "a server on loopback answers only to localhost")  # against DNS rebinding
-        elif not (length.isdecimal() and len(length) < 20):
-            self._reply_error(400, "Content-Length is not a number")
-        elif int(length) > MAX_BODY_BYTES:
-            self._reply_error(413, f"the body is over the limit of {MAX_BODY_BYTES:,} bytes")
-        else:
-            return True
-        return False
 
-    def do_POST(self) -> None:
-        try:
-            super().do_POST()
-        except _Refusal as refusal:
-            self._reply_error(*refusal.args)
-        except ModelFileError as error:
-            if self.stream:  # Its status has been sent.
-                self.wfile.write(f"data: {json.dumps({'error': {'message': str(error)}})}\n\n".encode())
-            else:
-                self._headers_buffer: list[bytes] = []  # http.server's: a status that hasn't been sent yet
-                self._reply_error(500, str(error))
-        except (RecursionError, OverflowError, TypeError, ValueError) as error:
-            self._reply_error(400, f"the body isn't a usable request: {error}")
+async def completions(exchange: Exchange) -> Answer:
+    body = checked(exchange.body, _CompletionBody)
+    scores = body.echo and body.as_options()["top_logprobs"] is not None
+    options, prompts = (
+        options_of(exchange, body.as_options(), {"prompt_logprobs": scores}),
+        listed(body.prompt, "prompt"),
+    )
+    if len(prompts) * body.n > MOST_CHOICES:
+        raise InputError(f"prompt and n ask for more than {MOST_CHOICES} choices")
+    replies = await started(exchange, *(Request(prompt, options, body.n) for prompt in prompts))
+    echoed = [p if isinstance(p, str) else exchange.engine.preparer.codec.decode(p) for p in prompts if body.echo]
+    return _CompletionAnswer(exchange, body, replies, echoed)
 
-    def validate_model_parameters(self) -> None:
-        """Also refuses what would raise in the generation thread, which serves everyone and isn't restarted."""
-        self.requested_model, self.requested_draft_model, self.adapter = self.provider.model_key, None, None
-        super().validate_model_parameters()
-        vocabulary, stop = len(self.provider.tokenizer), self.body.get("stop") or []
-        stops = [stop] if isinstance(stop, str) else stop
-        numbers = self.temperature, self.top_p, self.min_p, self.repetition_penalty, self.presence_penalty
-        numbers += self.frequency_penalty, self.xtc_probability, *(self.logit_bias or {}).values()
-        arguments = self.chat_template_kwargs or {}
-        _require(all(map(math.isfinite, numbers)), "sampling options must be finite")
-        _require(0 <= self.xtc_threshold <= 0.5, "xtc_threshold must be from 0 to 0.5")
-        _require(self.top_k < vocabulary, f"top_k must be under {vocabulary}")
-        _require(all(0 <= token < vocabulary for token in self.logit_bias or ()), "logit_bias names an unknown token")
-        _require(0 <= (self.seed or 0) < 2**64, "seed must be from 0 to 2**64 - 1")
-        sizes = self.repetition_context_size, self.presence_context_size, self.frequency_context_size
-        _require(max(sizes) < 2**31, "a penalty's context size is too large")
-        _require(isinstance(stops, list) and all(isinstance(text, str) and text for text in stops), "stop must be text")
-        _require(len("".join(stops).encode()) <= MAX_STOP_CHARACTERS, "the stop texts are too long")
-        _require(isinstance(self.stream_options or {}, dict), "stream_options must be an object")
-        _require(
-            isinstance(arguments, dict) and not arguments.keys() & _RESERVED_TEMPLATE_ARGUMENTS,
-            "chat_template_kwargs may hold only the template's variables",
+
+def listed(given: Texts, name: str) -> list[Any]:
+    """A text, token ids, or a list of either."""
+    if isinstance(given, str) or all(isinstance(item, int) for item in given):
+        return [given]
+    if any(isinstance(item, int) for item in given):
+        raise InputError(f"{name}: a list can't mix token ids and texts")
+    return given
+
+
+async def models(exchange: Exchange) -> Any:
+    service = exchange.service
+    model = {"id": service.name, "object": "model", "created": service.created, "owned_by": "local"}
+    model |= {"meta": {"n_ctx": service.engine.context}}
+    return model if exchange.request.path_params.get("name") else {"object": "list", "data": [model]}
+
+
+def timings(reply: Reply) -> dict[str, float]:
+    """The first token comes with the prompt, so the rate of generation leaves it out."""
+    usage, figures = reply.usage, dict[str, float]()
+    new = usage.prompt_tokens - usage.cached_tokens
+    for name, count, timed, seconds in (
+        ("prompt", new, new, usage.prompt_seconds),
+        ("predicted", usage.tokens, usage.tokens - 1, usage.seconds),
+    ):
+        figures |= {f"{name}_n": count, f"{name}_ms": 1000 * seconds}
+        figures[f"{name}_per_token_ms"] = 1000 * seconds / timed if seconds else 0.0
+        figures[f"{name}_per_second"] = timed / seconds if seconds else 0.0
+    return {"cache_n": usage.cached_tokens} | figures
+
+
+class _Choices(Answer):
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, exchange: Exchange, body: _Body, replies: list[Reply]) -> None:
+        self.replies, self._body, self._vocabulary = replies, body, exchange.engine.preparer.codec.vocabulary
+        self._has_logprobs = body.as_options()["top_logprobs"] is not None
+        self._head = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": exchange.service.name,
+            "system_fingerprint": "kopitiam-mlx",
+        }
+
+    def _chunk(self, choices: list[Any], **more: Any) -> bytes:
+        return event({**self._head, "object": self.chunk_kind, "choices": choices, **more})
+
+    def _whole(self, choices: list[Any]) -> Any:
+        figures = {"usage": self._usage(), "timings": timings(self.replies[0])}
+        return {**self._head, "object": self.whole_kind, "choices": choices, **figures}
+
+    def _closing(self, nothing: dict[str, Any]) -> Iterator[bytes]:
+        for index, reply in enumerate(self.replies):
+            yield self._chunk([{"index": index, **nothing, "finish_reason": reply.finish}], timings=timings(reply))
+        if self._body.stream_options.include_usage:
+            yield self._chunk([], usage=self._usage(), timings=timings(self.replies[0]))
+        yield b"data: [DONE]\n\n"
+
+    def _usage(self) -> dict[str, Any]:
+        prompts, usages = [reply.usage for reply in self.replies[:: self._body.n]], [r.usage for r in self.replies]
+        prompt, tokens = sum(usage.prompt_tokens for usage in prompts), sum(usage.tokens for usage in usages)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": tokens,
+            "total_tokens": prompt + tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(usage.reasoning_tokens for usage in usages)},
+        }
+
+    def _token(self, token: int, logprob: float | None) -> dict[str, Any]:
+        spelling = self._vocabulary.bytes_of(token)
+        return {"id": token, "token": spelling.decode(errors="replace"), "bytes": list(spelling), "logprob": logprob}
+
+    def _entries(self, likelihoods: list[Likelihood | None]) -> list[dict[str, Any]]:
+        return [
+            self._token(token, logprob) | {"top_logprobs": [self._token(*other) for other in top]}
+            for token, logprob, top in filter(None, likelihoods)
+        ]
+
+
+class _ChatAnswer(_Choices):
+    whole_kind, chunk_kind = "chat.completion", "chat.completion.chunk"
+
+    def whole(self) -> Any:
+        choices = []
+        for index, reply in enumerate(self.replies):
+            message: dict[str, Any] = {"role": "assistant", "content": reply.text or (None if reply.calls else "")}
+            message |= _present(reasoning_content=reply.reasoning, tool_calls=list(map(_call, reply.calls)))
+            logprobs = self._logprobs(reply.pieces)
+            choices.append({"index": index, "message": message, "logprobs": logprobs, "finish_reason": reply.finish})
+        return self._whole(choices)
+
+    def opening(self) -> Iterator[bytes]:
+        self._calls = [0] * len(self.replies)
+        for index in range(len(self.replies)):
+            yield self._chunk([{"index": index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}])
+
+    def piece(self, index: int, piece: Piece) -> Iterator[bytes]:
+        calls = [{"index": number} | _call(call) for number, call in enumerate(piece.calls, self._calls[index])]
+        self._calls[index] += len(calls)
+        delta = _present(reasoning_content=piece.reasoning, content=piece.text, tool_calls=calls)
+        if delta or piece.likelihood:
+            yield self._chunk(
+                [{"index": index, "delta": delta, "logprobs": self._logprobs([piece]), "finish_reason": None}]
+            )
+
+    def closing(self) -> Iterator[bytes]:
+        return self._closing({"delta": {}})
+
+    def _logprobs(self, pieces: list[Piece]) -> Any:
+        return {"content": self._entries([piece.likelihood for piece in pieces])} if self._has_logprobs else None
+
+
+class _CompletionAnswer(_Choices):
+    whole_kind = chunk_kind = "text_completion"
+
+    def __init__(self, exchange: Exchange, body: _Body, replies: list[Reply], echoed: list[str]) -> None:
+        super().__init__(exchange, body, replies)
+        self._unechoed = dict(enumerate(text for text in echoed for _ in range(body.n)))
+        self._offsets = [0] * len(replies)
+
+    def whole(self) -> Any:
+        replies = enumerate(self.replies)
+        return self._whole(
+            [self._choice(index, reply.pieces) | {"finish_reason": reply.finish} for index, reply in replies]
         )
 
-    def handle_chat_completions(self) -> Any:
-        messages = self.body.get("messages")
-        _require(isinstance(messages, list) and bool(messages), "messages must be a list, and not empty")
-        for message in messages:
-            _require(isinstance(message, dict) and isinstance(message.get("role"), str), "each message needs a role")
-            content = message.get("content") or ""
-            only_text = isinstance(content, list) and all(_is_text_part(part) for part in content)
-            _require(only_text or isinstance(content, str), "this model takes only text")
-        return super().handle_chat_completions()
+    def opening(self) -> Iterator[bytes]:
+        return iter(())
 
-    def handle_text_completions(self) -> Any:
-        _require(isinstance(self.body.get("prompt"), str), "prompt must be text")
-        return super().handle_text_completions()
+    def piece(self, index: int, piece: Piece) -> Iterator[bytes]:
+        if piece.text or piece.likelihood:
+            yield self._chunk([self._choice(index, [piece])])
 
-    def on_status(self, status_code: int) -> None:
-        """Takes over mlx-lm's error replies, whose shape OpenAI's clients can't read a message from."""
-        if self.command == "POST" and status_code >= 400:
-            cause = sys.exception()
-            # It also answers 404 when a prompt is refused, taking that for a model that wasn't found.
-            raise _Refusal(400 if cause else status_code, str(cause or HTTPStatus(status_code).phrase))
+    def closing(self) -> Iterator[bytes]:
+        for index in list(self._unechoed):
+            yield self._chunk([self._choice(index, [])])
+        yield from self._closing({"text": "", "logprobs": None})
 
-    def handle_models_request(self) -> None:
-        model = {"id": self.provider.model_key, "object": "model", "created": self.created, "owned_by": "local"}
-        self._reply(
-            200, model if self.path.removeprefix("/v1/models").strip("/") else {"object": "list", "data": [model]}
-        )
-
-    def _reply_error(self, status: int, message: str) -> None:
-        self._reply(status, {"error": {"message": message, "type": "invalid_request_error"}})
-
-    def _reply(self, status: int, body: dict[str, Any]) -> None:
-        self.start_json(status)
-        self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
-
-
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise InputError(message)
+    def _choice(self, index: int, pieces: list[Piece]) -> dict[str, Any]:
+        """Log-probabilities are in both OpenAI's shape and llama-server's."""
+        reply, echo, logprobs = self.replies[index], self._unechoed.pop(index, None), None
+        if self._has_logprobs:
+            entries = self._entries([*(reply.prompt_likelihoods if echo else ()), *(p.likelihood for p in pieces)])
+            entries[:0] = [self._token(reply.prompt[0], None) | {"top_logprobs": None}] if echo else []
+            offsets = []
+            for entry in entries:
+                offsets.append(self._offsets[index])
+                is_added = len(offsets) == 1 and echo and not echo.startswith(entry["token"])  # BOS
+                self._offsets[index] += 0 if is_added else len(entry["token"])
+            tops = (entry["top_logprobs"] for entry in entries)
+            logprobs = {
+                "tokens": [entry["token"] for entry in entries],
+                "token_logprobs": [entry["logprob"] for entry in entries],
+                "top_logprobs": [top if top is None else {e["token"]: e["logprob"] for e in top[::-1]} for top in tops],
+                "text_offset": offsets,
+                "content": entries,
+            }
+        text = (echo or "") + "".join(piece.text for piece in pieces)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": None}
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+def _call(call: Call) -> dict[str, Any]:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _is_loopback(address: Any) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return False
-
-
-def _names_this_machine(host: str | None) -> bool:
-    try:
-        name = urlsplit(f"//{host or 'localhost'}").hostname
-    except ValueError:
-        return False
-    return name == "localhost" or _is_loopback(name)
-
-
-class _HttpServer(ThreadingHTTPServer):
-    request_queue_size = 128
-
-    def __init__(self, host: str, port: int) -> None:
-        self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        super().__init__(address, _Handler)  # type: ignore[arg-type]
-
-
-def listen(host: str, port: int) -> ThreadingHTTPServer:
-    """Take the port first, so that a clash is found before the model is loaded."""
-    try:
-        return _HttpServer(host, port)
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"can't listen on {host} port {port}: {getattr(error, 'strerror', error)}") from error
-
-
-@contextlib.contextmanager
-def serving(http: ThreadingHTTPServer, model: Any, tokenizer: Any, name: str, origins: Sequence[str]) -> Iterator[None]:
-    """While this is open, `http.serve_forever()` answers with the model."""
-    generator = _Generator(_OneModel(model, tokenizer, name, origins), LRUPromptCache(10))
-    http.RequestHandlerClass = functools.partial(_Handler, generator, system_fingerprint="kopitiam-mlx")
-    try:
-        yield
-    finally:
-        generator.stop_and_join()
+def _present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

@@ -1,4 +1,3 @@
-import io
 import json
 
 import numpy as np
@@ -17,10 +16,6 @@ from ..oracle.fixtures import oracle
 @pytest.fixture
 def tiny(tmp_path):
     return write_tiny(tmp_path, "llama")
-
-
-def stdin(monkeypatch, data):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
 
 
 @pytest.mark.parametrize(
@@ -125,44 +120,3 @@ def test_doctor_reports_the_machine(cli, tmp_path):
     status, out, _ = cli("doctor", write_block(tmp_path / "m.gguf"))
     assert (status, out.splitlines()[-1]) == (0, "Every check passed.")
     assert f"kopitiam-mlx: {km.__version__}" in out
-
-
-def test_generate_is_the_same_from_an_option_and_from_standard_input(cli, tiny, monkeypatch):
-    status, out, err = cli("generate", tiny, "-p", "one\ntwo", "-m", "8")
-    assert (status, "reply: 8 tokens" in err, "tokens/s" in err) == (0, True, True)
-    stdin(monkeypatch, b"\xef\xbb\xbfone\r\ntwo\r\n")
-    assert cli("generate", tiny, "-m", "8")[1] == out
-    assert "prompt: 3 tokens" in cli("generate", tiny, "-p", "123", "--raw", "-m", "1")[2]
-    stdin(monkeypatch, b"caf\xe9")
-    assert "UTF-8" in cli("generate", tiny)[2]
-
-
-def test_a_seed_repeats_a_sample(cli, tiny):
-    options = ("--temp=1", "--top-k=50", "--top-p=0.9", "--min-p=0.01", "--repetition-penalty=1.1", "-m", "12")
-    first, again, other = (cli("generate", tiny, "-p", "hi", *options, "--seed", seed)[1] for seed in (1, 1, 2))
-    assert first == again != other
-
-
-def test_a_prompt_past_the_context_is_refused(cli, tiny):
-    status, out, err = cli("generate", tiny, "-p", "?" * 50, "--context=32")
-    assert (status, out, "no room in the context of 32" in err) == (2, "", True)
-
-
-def test_chat_remembers_until_it_is_reset(cli, tiny, monkeypatch):
-    stdin(monkeypatch, b"hi\nhi\n" + b"?" * 3000 + b"\n/reset\nhi\n/quit\nunread\n")
-    status, _, err = cli("chat", tiny, "-m", "4")
-    assert (status, err.count("reply: 4 tokens"), err.count("no room")) == (2, 3, 1)
-    stdin(monkeypatch, b"hi\n/reset\nhi\n")
-    out = cli("chat", tiny, "-m", "4")[1]
-    assert out == cli("generate", tiny, "-p", "hi", "-m", "4")[1] * 2
-
-
-def test_a_broken_or_missing_chat_template_is_explained(cli, tmp_path, monkeypatch):
-    stdin(monkeypatch, b"hi\n")
-    for template, cause in (
-        ("{% if %}", "chat template failed"),
-        ("{{ 1 // 0 }}", "chat template failed"),
-        ("", "no chat template"),
-    ):
-        status, _, err = cli("chat", write_tiny(tmp_path, "llama", metadata={"tokenizer.chat_template": template}))
-        assert (status, cause in err) == (2, True)

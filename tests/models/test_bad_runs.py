@@ -9,7 +9,6 @@ import pytest
 from mlx_lm.models.cache import make_prompt_cache
 
 import kopitiam_mlx as km
-from kopitiam_mlx.engine.replies import Replier
 
 from ..builders import REAL_LAYER, python
 from .tiny_models import HIDDEN, IDS, VOCABULARY, write_tiny
@@ -47,8 +46,8 @@ def test_an_id_outside_the_vocabulary_is_refused_or_in_a_lazy_step_clamped(backe
         with pytest.raises(km.InputError, match="the vocabulary has only 300"):
             model(mx.array([ids]), cache=cache)
     for prompt in ([abs(bad) + VOCABULARY], [1, abs(bad) + VOCABULARY]):
-        with pytest.raises(km.InputError, match="the vocabulary has only 300"):
-            next(Replier(model, tokenizer, 2, 1, 0).reply(prompt))
+        with km.Engine(model, tokenizer) as engine, pytest.raises(km.InputError, match="the vocabulary has only 300"):
+            engine.complete(prompt)
 
     def step(token):
         return model(mx.array([[token]]), cache=make_prompt_cache(model))

@@ -19,7 +19,6 @@ from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.models.description import describe
 from kopitiam_mlx.models.model import build_model
 from kopitiam_mlx.models.parts import Experts
-from kopitiam_mlx.models.sequences import new_sequence
 from kopitiam_mlx.reference import accuracy
 
 from ..builders import worst_error
@@ -62,29 +61,6 @@ def test_caches_can_be_copied_and_saved(tmp_path, name, backend_name):
     mx.eval(model(ids[:, 5:15], cache=cache))  # This must not reach the copy.
     for kept in (copied, load_prompt_cache(str(tmp_path / "cache.safetensors"))):
         assert worst_error(model(ids[:, 20:], cache=kept)[0], wanted[20:]) < ORACLE_LOGITS
-
-
-@both_backends
-@pytest.mark.parametrize("name", UNUSUAL)
-def test_our_own_sequence_goes_back_as_far_as_it_must(name, backend_name):
-    model, _, ids, wanted = loaded(name, backend_name)
-    sequence, is_recurrent = new_sequence(model, rewind=48), name in RECURRENT
-    sequence.advance(ids[0, :20])
-    for asked, reached in ((22, 20), (20, 20), (19, 0)):
-        for _ in range(3):
-            sequence.advance(ids[0, sequence.length :][:1])
-        sequence.go_back_to(asked)
-        assert sequence.length == (reached if is_recurrent else asked)
-        start = sequence.length
-        assert worst_error(sequence.advance(ids[0, start:][:1]), wanted[start:][:1]) < ORACLE_LOGITS
-
-
-@pytest.mark.parametrize("name", UNUSUAL)
-def test_generation_on_a_lazy_backend_with_its_own_windows(name):
-    model, _, ids, wanted = loaded(name, "mlx")
-    sequence = new_sequence(model)
-    logits = [sequence.advance(ids[0, :30], 30), *(sequence.advance(ids[0, at : at + 1]) for at in range(30, 48))]
-    assert worst_error(mx.concatenate(logits), wanted) < ORACLE_LOGITS
 
 
 @pytest.mark.parametrize("name", RECURRENT)

@@ -8,7 +8,7 @@ import pytest
 from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_prompt_cache, trim_prompt_cache
 
 import kopitiam_mlx as km
-from kopitiam_mlx.models.sequences import new_sequence
+from kopitiam_mlx.models.stepping import stepper_for
 
 from ..builders import worst_error
 from ..oracle.fixtures import ORACLE_LOGITS, oracle
@@ -41,10 +41,13 @@ def test_a_cache_is_made_again_when_it_crosses_either_way(loaded, tmp_path):
 
 
 def test_our_own_sequence_crosses_either_way(loaded):
-    sequence = new_sequence(loaded[0])
+    sequence = (stepper := stepper_for(loaded[0])).new_sequence()
     for length in (30, 32, 33, 40, 25, 34):
         sequence.go_back_to(min(sequence.length, length - 1))
-        assert worst_error(sequence.advance(IDS[0, sequence.length : length])[0], WANTED[length - 1]) < ORACLE_LOGITS
+        assert (
+            worst_error(stepper.extend(sequence, IDS[0, sequence.length : length].tolist()), WANTED[length - 1])
+            < ORACLE_LOGITS
+        )
 
 
 def test_each_sequence_of_a_batch_crosses_in_its_own_time(loaded):

@@ -10,7 +10,6 @@ from mlx_lm.models.cache import load_prompt_cache, make_prompt_cache, save_promp
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends.cpu.lowering.section import Section
-from kopitiam_mlx.engine.replies import Replier
 from kopitiam_mlx.support import capacity
 
 from ..builders import worst_error, write_block
@@ -160,7 +159,8 @@ def test_prefill_computes_no_logits_but_a_direct_call_gets_them_all(tmp_path, mo
     monkeypatch.setattr(Section, "apply", lambda self, x: rows.append(len(x)) or apply(self, x))
     tokens(model, tokenizer, IDS[0])
     mlx_lm.batch_generate(model, tokenizer, IDS.tolist(), max_tokens=2)
-    list(Replier(model, tokenizer, 3, 1, 0).reply(IDS[0].tolist()))
+    with km.Engine(model, tokenizer) as engine:
+        engine.complete(IDS[0].tolist(), max_tokens=3).wait()
     assert set(rows) == {1}
     assert mx.softmax(model(IDS, cache=make_prompt_cache(model))).shape == (1, 40, VOCABULARY)
 
@@ -183,27 +183,6 @@ def test_mlx_lms_caches_can_be_trimmed_by_any_amount(tmp_path, variant):
     wanted = model(IDS, cache=cache)
     assert trim_prompt_cache(cache, 37) == 37
     assert worst_error(model(IDS[:, 3:], cache=cache), wanted[:, 3:]) < FLOAT32_LOGITS
-
-
-@pytest.mark.parametrize("variant", ["llama", "gemma3"])
-def test_replies_on_a_lazy_backend_are_mlx_lms_from_turn_to_turn(tmp_path, variant):
-    model, tokenizer = km.load(write_tiny(tmp_path, variant), dtype="float32", backend="mlx")
-    replier, prompt = Replier(model, tokenizer, 12, 1, 0), IDS[0, :20].tolist()
-    for ending in ([7, 8], [9], []):
-        reply = [piece.token for piece in replier.reply(prompt)]
-        assert reply == tokens(model, tokenizer, prompt)
-        prompt = [*prompt, *reply[: 12 if len(ending) == 2 else 3], *ending]
-
-
-@pytest.mark.parametrize("variant", ["llama", "gemma3"])
-def test_a_later_turn_reuses_the_cache_and_gives_the_same_reply(tmp_path, variant):
-    model, tokenizer = km.load(write_tiny(tmp_path, variant), dtype="float32", backend="cpu")
-    replier, first = Replier(model, tokenizer, 12, 1, 0), IDS[0, :20].tolist()
-    reply = [response.token for response in replier.reply(first)]
-    for second, new in ((first + reply + [7, 8], 3), ([*first[:10], 7, 8, 9], 3)):
-        responses = list(replier.reply(second))
-        assert [response.token for response in responses] == tokens(model, tokenizer, second)
-        assert responses[0].prompt_tokens == new
 
 
 @pytest.mark.parametrize(

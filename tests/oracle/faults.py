@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-import mlx.core as mx
 import numpy as np
 
 from kopitiam_mlx.models.model import build_model
-from kopitiam_mlx.models.sequences import new_sequence
+from kopitiam_mlx.models.stepping import stepper_for
 
 
 def _in_parts(ending, change):
@@ -44,6 +43,6 @@ def faulty_model(fault, description, backend):
 
 def judged(check, model):
     """Whether the harness would accept the model."""
-    sequence = new_sequence(model)
-    error, limit = check.error_and_limit(lambda ids: sequence.advance(mx.array(ids))[0])
+    sequence = (stepper := stepper_for(model)).new_sequence()
+    error, limit = check.error_and_limit(lambda ids: stepper.extend(sequence, ids))
     return error <= limit

@@ -17,7 +17,7 @@ from ...backends.base import Backend, Linear, Planner, RoutedOperation, always
 from ...formats.matrix import QuantizedMatrix
 from ...models.description import Description
 from ...models.model import build_model
-from ...models.sequences import new_sequence
+from ...models.stepping import stepper_for
 from ...reference import accuracy
 
 PROMPT, STEPS = 4, 20  # A wrong RoPE shows from the third token on.
@@ -44,11 +44,13 @@ class LogitsCheck:
         self._stable = self._rounding <= np.maximum(MOST_ROUNDING, calmest)
 
     def _reference(self, description: Description, rounds: bool) -> np.ndarray:
-        sequence = new_sequence(build_model(replace(description, dtype=mx.float32), ReferenceBackend(rounds)))
-        ends = (span[-1] for span in self._spans)
-        return _centred(
-            [sequence.advance(mx.array(self._ids[sequence.length : end]), len(self._spans[0])) for end in ends]
-        )
+        stepper = stepper_for(build_model(replace(description, dtype=mx.float32), ReferenceBackend(rounds)))
+        sequence, logits = stepper.new_sequence(), []
+        for span in self._spans:  # Each call decodes all the weights, so there are as few as can be.
+            unjudged, judged = self._ids[sequence.length : span[0] - 1], self._ids[span[0] - 1 : span[-1]]
+            stepper.read([(sequence, unjudged)] * bool(unjudged))
+            logits += stepper.read([(sequence, judged)], "logits")
+        return _centred(logits)
 
     def error_and_limit(self, extend: Callable[[list[int]], Any]) -> tuple[float, float]:
         """`extend` takes the next ids of a new sequence, and gives the logits after them."""

@@ -1,4 +1,4 @@
-"""Measuring a whole model: a prompt, and generation after it. Ours runs as `generate` runs it."""
+"""Measuring a whole model: a prompt, and generation after it. Ours runs on the engine's scheduler."""
 
 import contextlib
 import functools
@@ -6,16 +6,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-import mlx.core as mx
 import numpy as np
 
 from ...backends import get_backend
-from ...engine.tokens import generate_tokens
+from ...engine.budget import budget_for, wired
+from ...engine.job import Job
+from ...engine.options import Options
+from ...engine.reply import Reply
+from ...engine.sampling import Sampler as TokenSampler
+from ...engine.scheduler import Scheduler
 from ...errors import UnsupportedError
 from ...files.model import ModelFile
 from ...models.description import Description
 from ...models.model import build_model
-from ...models.sequences import new_sequence
+from ...models.stepping import stepper_for
 from ...support.progress import Reporter
 from ..contenders import ggml
 from ..contenders.llama_model import LlamaModel
@@ -38,15 +42,23 @@ class _Model(Protocol):
 
 class _Ours:
     def __init__(self, description: Description, backend: Any) -> None:
-        self._sequence = new_sequence(build_model(description, backend), rewind=GENERATED + 1)
+        model = build_model(description, backend)
+        self._stepper, self._description = stepper_for(model), description
+        self._sequence = self._stepper.new_sequence()
+        self._scheduler = Scheduler(self._stepper, budget_for(model, self._stepper), 1)
 
-    def extend(self, ids: list[int]) -> mx.array:
-        return self._sequence.advance(mx.array(ids))[0]
+    def extend(self, ids: list[int]) -> Any:
+        return self._stepper.extend(self._sequence, ids)
 
     def generate(self, prompt: list[int], kept: int, count: int) -> None:
-        self._sequence.go_back_to(kept)
-        for _ in generate_tokens(self._sequence, prompt, count):
-            pass
+        options, description = Options(max_tokens=count, cache_prompt=bool(kept)), self._description
+        sampler = TokenSampler(options, description.vocabulary, (), self._stepper.is_lazy)
+        job = Job(Reply(prompt), options, sampler, description.context)
+        self._scheduler.waiting.append(job)
+        with wired():
+            while self._scheduler.step():
+                pass
+        job.reply.wait()
 
 
 class _Theirs(LlamaModel):
@@ -136,6 +148,7 @@ def measure_model(
                 if row.phase == "generation":
                     run()
                     run = functools.partial(model.generate, ids[: row.length + 1], row.length, GENERATED)
+                    run()  # Ours saves a recurrent state here.
                 subjects.append(Subject(run, samples=result.samples))
         if subjects:
             sampler.sample(subjects, on_round)

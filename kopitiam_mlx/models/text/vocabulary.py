@@ -1,13 +1,18 @@
 """A file's tokens, what kind each is, and which of them end a reply."""
 
+import re
 from typing import Any
 
 from gguf import TokenType
+from gguf.vocab import bytes_to_unicode
 
 from ...files.model import ModelFile
 from .splitting import SPLITTINGS
 
 SPACE = "\u2581"
+SILENT = (TokenType.CONTROL, TokenType.UNUSED, TokenType.UNKNOWN)  # These aren't a part of a reply's text.
+_BYTES = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 MODELS = {"llama": "SentencePiece", "gpt2": "byte-level BPE", "gemma4": "Gemma 4's BPE"}
 # Files often name only one of these as EOS.
 _ENDINGS = """
@@ -67,6 +72,15 @@ class Vocabulary:
     def named(self, role: str, default: int = -1) -> str | None:
         index = self.get(f"{role}_token_id", int, default)
         return self.tokens[index] if 0 <= index < len(self.tokens) else None
+
+    def bytes_of(self, token: int) -> bytes:
+        piece, kind = self.tokens[token], self.kinds[token]
+        if kind in SILENT or (kind == TokenType.USER_DEFINED and self.model == "gpt2"):
+            return piece.encode()
+        if self.model == "gpt2":
+            return b"".join([_BYTES.get(character) or character.encode() for character in piece])
+        byte = _BYTE_TOKEN.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace(SPACE, " ").encode()
 
     def merges(self, default: list[str] | None = None) -> list[tuple[str, str]]:
         """A merge's first half may itself start with a space."""

@@ -71,21 +71,21 @@ def test_a_state_rolled_back_or_saved_goes_on_as_if_it_had_stopped_there(windowe
         ids = ids[: len(ids) - min(removed, added)]
         if saves:
             state, original = state.saved(len(ids)), state
-            original.roll_back(original.length - len(ids))
+            original.go_back_to(len(ids))
             windowed.step([(original, some_ids(50, 99))])  # This must not reach the copy.
         else:
-            state.roll_back(state.length - len(ids))
+            state.go_back_to(len(ids))
 
 
 def test_a_windowed_layer_keeps_its_window_and_the_longest_draft(windowed):
     state, row = windowed.new_state(DRAFT), 2 * 2 * 32 * 4
     windowed.step([(state, some_ids(1000))])
-    assert state.nbytes == row * (6 * (WINDOW + DRAFT) + 1000)
-    with pytest.raises(km.InputError, match=f"can go back to {999 - DRAFT} tokens"):
-        state.roll_back(DRAFT + 2)
-    state.roll_back(DRAFT + 1)
+    assert state.bytes_for(1000) == row * (6 * (WINDOW + DRAFT) + 1000)
+    with pytest.raises(km.InputError, match=f"can't go back to {998 - DRAFT} tokens"):
+        state.go_back_to(998 - DRAFT)
+    state.go_back_to(999 - DRAFT)
     assert (
         worst_error(windowed.step([(state, [5])])[0], alone(windowed, [*some_ids(1000)[: 999 - DRAFT], 5])[-1:]) < 1e-4
     )
-    state.roll_back(state.length)
+    state.go_back_to(0)
     assert np.array_equal(windowed.step([(state, [5])])[0], alone(windowed, [5]))

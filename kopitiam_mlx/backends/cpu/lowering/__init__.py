@@ -1,5 +1,6 @@
 """A traced model as programs of the CPU's kernels."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -32,6 +33,12 @@ class LoweredModel:
         body, head = body_and_head(fused(logits))
         self.body, self.head = Body(body, tables[0].layout.isa, cache_dtype), Section(head)
         self._width = body.shape[0]  # of the row that the body hands to the head
+        self._head_graph = head
+
+    @functools.cached_property
+    def final_norm(self) -> Section:
+        """The head, up to what the output matrix takes."""
+        return Section([node for node in ancestors([self._head_graph]) if node.operation == "product"][-1].inputs[0])
 
     def new_state(self, longest_draft: int | None = None) -> SequenceState:
         return SequenceState(self.body.stores, self.body.memories, longest_draft)

@@ -25,12 +25,21 @@ class Store(NamedTuple):
     window: int | None  # the widest that any reader has
 
 
+class _Mark(NamedTuple):
+    """Copies of all that later tokens overwrite."""
+
+    reached: int
+    rings: dict[int, np.ndarray]  # by store
+    memories: list[np.ndarray]
+
+
 class SequenceState:
     seen_from, real_until = 0, sys.maxsize  # It has no padding.
 
     def __init__(self, stores: Sequence[Store], memories: Sequence[Memory], longest_draft: int | None) -> None:
         """A windowed layer keeps its window and `longest_draft` more, or everything if that is None."""
         self.length = 0
+        self.marks: dict[int, _Mark] = {}  # by length
         self._stores = stores
         self._limits = [
             None if not store.window or longest_draft is None else max(store.window + longest_draft, KEY_BLOCK)
@@ -41,69 +50,75 @@ class SequenceState:
         self._caches = [np.empty((store.stored.heads, 0, store.stored.row_bytes), np.uint8) for store in stores]
         self.table = np.zeros((len(stores) + len(memories), CACHE_WORDS), np.int64)
         self._hold([aligned_zeros(memory.shape, np.float32) for memory in memories])
-        self._mark: tuple[int, list[np.ndarray]] = 0, []  # a length, and the memories as they were then
 
     def _hold(self, memories: list[np.ndarray]) -> None:
         self._memories = memories
         self.table[len(self._stores) :, ADDRESS] = [memory.ctypes.data for memory in memories]
 
+    def bytes_for(self, tokens: int, overwritten: bool = False) -> int:
+        """With room for this many. `overwritten` counts only what a mark copies."""
+        rows = (min(tokens, limit) if limit else tokens * (not overwritten) for limit in self._limits)
+        sizes = (count * cache.shape[0] * cache.shape[2] for count, cache in zip(rows, self._caches, strict=True))
+        return sum(sizes) + sum(memory.nbytes for memory in self._memories)
+
     def mark(self) -> None:
-        """Recurrent layers can go back only to the last length at which this was called."""
-        self._mark = self.length, [memory.copy() for memory in self._memories]
+        """Be able to go back to this length, whatever follows."""
+        rings = {at: self._caches[at][:, : self._reached].copy() for at, limit in enumerate(self._limits) if limit}
+        self.marks[self.length] = _Mark(self._reached, rings, [memory.copy() for memory in self._memories])
 
     def nearest(self, length: int) -> int:
         """The greatest length that it can go back to, up to this one."""
-        if self._memories and length < self.length:
-            length = self._mark[0] if self._mark[0] <= length else 0
-        return length if length >= self.earliest else 0
+        return length if self._still_holds(length) else max((at for at in self.marks if at <= length), default=0)
 
-    @property
-    def nbytes(self) -> int:
-        """What has been written. The rest of a cache takes no memory until it is."""
-        return sum(cache[:, : self._reached].nbytes for cache in self._caches) + sum(m.nbytes for m in self._memories)
-
-    @property
-    def earliest(self) -> int:
-        """The least length that it can go back to, other than zero."""
-        lapped = [
-            (s, limit) for s, limit in zip(self._stores, self._limits, strict=True) if limit and limit < self._reached
-        ]
-        return max((self._reached - limit + (store.window or 0) - 1 for store, limit in lapped), default=0)
+    def _still_holds(self, length: int) -> bool:
+        if length == self.length or self._memories:
+            return length == self.length
+        limited = zip(self._stores, self._limits, strict=True)
+        lapped = [(store.window or 0, limit) for store, limit in limited if limit and limit < self._reached]
+        return all(length >= self._reached - limit + window - 1 for window, limit in lapped)
 
     def reserve(self, tokens: int) -> None:
         if self.length + tokens > self._capacity:
-            self._move_to(max(2 * (self.length + tokens), FIRST_CAPACITY))
+            self.make_room(max(2 * (self.length + tokens), FIRST_CAPACITY))
 
     def advance(self, tokens: int) -> None:
         self.length += tokens
         self._reached = max(self._reached, self.length)
 
-    def roll_back(self, tokens: int) -> None:
-        length = self.length - tokens
-        if tokens < 0 or length < 0 or self.nearest(length) != length:
-            nearest = self.nearest(max(length, 0)) or self.earliest
-            raise InputError(f"a sequence of {self.length} can go back to {nearest} tokens, but not to {length}")
+    def go_back_to(self, length: int) -> None:
+        if not 0 <= length <= self.length or self.nearest(length) != length:
+            raise InputError(f"a sequence of {self.length} can't go back to {length} tokens")
         if not length:
-            self._reached, self._mark = 0, (0, [])
-        for index, memory in enumerate(self._memories if tokens or not length else ()):
-            memory[:] = self._mark[1][index] if length else 0
-        self.length = length
+            self._reached = 0
+            self._hold([aligned_zeros(memory.shape, np.float32) for memory in self._memories])
+        elif not self._still_holds(length):
+            self._reached, rings, memories = self.marks[length]
+            self._hold([memory.copy() for memory in memories])
+            for index, ring in rings.items():
+                self._move(index, ring, self._caches[index].shape[1])
+        self.length, self.marks = length, {at: mark for at, mark in self.marks.items() if at <= length}
 
-    def saved(self, position: int | None = None) -> "SequenceState":
-        """A copy that shares nothing, as it was after `position` tokens."""
+    def saved(self, length: int, capacity: int = 0) -> "SequenceState":
+        """A copy as it was at this length. They share only marks, which never change."""
         twin = copy.copy(self)
         twin.table, twin._caches = self.table.copy(), list(self._caches)
         twin._hold([memory.copy() for memory in self._memories])
-        twin.roll_back(0 if position is None else self.length - position)
-        twin._move_to(max(self._reached, KEY_BLOCK), always=True)
+        twin.go_back_to(length)
+        twin.make_room(max(capacity, length, KEY_BLOCK), always=True)
         return twin
 
-    def _move_to(self, capacity: int, always: bool = False) -> None:
-        """A cache reaches its limit before it laps, so its rows keep their places."""
-        for index, (old, limit) in enumerate(zip(self._caches, self._limits, strict=True)):
-            if (rows := min(capacity, limit or capacity)) != old.shape[1] or always:
-                self._caches[index] = new = np.empty((len(old), rows, old.shape[2]), np.uint8)
-                kept = min(self._reached, old.shape[1])
-                new[:, :kept] = old[:, :kept]
-                self.table[index] = new.ctypes.data, rows
-        self._capacity = capacity
+    def make_room(self, capacity: int, always: bool = False) -> None:
+        """For this many tokens in all. A cache reaches its limit before it laps, so its rows keep their places."""
+        if capacity > self._capacity or always:
+            capacity = max(capacity, KEY_BLOCK)
+            for index, (old, limit) in enumerate(zip(self._caches, self._limits, strict=True)):
+                rows = min(max(capacity, self._reached), limit) if limit else capacity
+                if rows != old.shape[1] or always:
+                    self._move(index, old[:, : self._reached if limit else self.length], rows)
+            self._capacity = capacity
+
+    def _move(self, index: int, kept: np.ndarray, rows: int) -> None:
+        rows = max(rows, kept.shape[1])
+        self._caches[index] = new = np.empty((len(kept), rows, kept.shape[2]), np.uint8)
+        new[:, : kept.shape[1]] = kept
+        self.table[index] = new.ctypes.data, rows

@@ -1,0 +1,233 @@
+"""Continuous batching. Each step reads a chunk of prompts, and then gives every other running job a token."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ..models.stepping.base import Stepper
+from .budget import Budget
+from .job import Job
+from .prefixes import OPENING, Entry, PrefixCache, shared_length
+from .reply import Finish
+
+GROWTH = 256  # the least tokens of room that a job is given at a time
+SCORED_CHUNK = 64  # Each of these tokens has a whole row of logits.
+WORTH_WAITING = 64  # tokens that a job will get for nothing, if it waits for a prompt that is being read
+CLEAR_EVERY = 256  # steps; as caches grow, MLX would keep every smaller buffer that they have had
+
+
+class Scheduler:
+    def __init__(self, stepper: Stepper[Any], budget: Budget, parallel: int) -> None:
+        self._stepper, self._budget, self._parallel = stepper, budget, parallel
+        self.waiting: collections.deque[Job] = collections.deque()  # Any thread may append.
+        self.running: list[Job] = []  # the oldest first
+        self.prefixes = PrefixCache(budget.prefixes)
+        self._steps = 0
+
+    def step(self) -> bool:
+        """Whether there is more to do."""
+        self._steps += 1
+        for job in [job for job in (*self.running, *self.waiting.copy()) if job.reply.is_cancelled]:
+            self._end(job, "cancelled")
+        self._grow()
+        self._admit()
+        self._read_prompts()
+        self._generate()
+        if self._steps % CLEAR_EVERY == 0:
+            mx.clear_cache()
+        return bool(self.running or self.waiting)
+
+    def fail_all(self, error: BaseException) -> None:
+        for job in (*self.running, *self.waiting.copy()):
+            self._end(job, None, error)
+
+    # Memory.
+
+    @property
+    def _uncharged(self) -> int:
+        """The prefix cache gives way to running jobs, so it isn't counted."""
+        return self._budget.caches - sum(job.charge for job in self.running)
+
+    def _room_for(self, job: Job) -> int:
+        return min(len(job.tokens) + max(GROWTH, len(job.tokens) // 8), job.most_tokens)
+
+    def _charge(self, room: int, marks: list[int]) -> int:
+        return self._stepper.sequence_bytes(room) + sum(map(self._stepper.mark_bytes, marks))
+
+    def _give(self, job: Job, room: int) -> None:
+        """It must fit once it has no marks."""
+        while job.marks and self._charge(room, job.marks) > self._uncharged + job.charge:
+            job.marks.pop(0)
+        for length in job.sequence.marks.keys() - job.marks:
+            del job.sequence.marks[length]
+        job.room, job.charge = room, self._charge(room, job.marks)
+        self.prefixes.shrink_to(self._uncharged)
+        job.sequence.make_room(room, job.prompt_length)
+
+    def _grow(self) -> None:
+        """Where memory runs out, the youngest jobs go back to wait."""
+        for job in [job for job in self.running if len(job.tokens) + 1 >= job.room < job.most_tokens]:
+            room = self._room_for(job)
+            while job in self.running and self._charge(room, []) > self._uncharged + job.charge:
+                self._put_back(self.running[-1])
+            if job in self.running:
+                with self._alone_at_fault(job):
+                    self._give(job, room)
+
+    def _put_back(self, job: Job) -> None:
+        """It will read its tokens again, and draw the same ones after them."""
+        self.running.remove(job)
+        self._release(job)
+        self.waiting.appendleft(job)
+
+    @staticmethod
+    def _release(job: Job) -> None:
+        if hasattr(job, "sequence"):
+            with contextlib.suppress(Exception):  # After a failed call there may be nothing to save.
+                job.sequence.rest()
+            del job.sequence
+        job.drawn, job.charge = None, 0
+
+    # Starting and ending.
+
+    def _admit(self) -> None:
+        for job in self.waiting.copy():
+            if len(self.running) >= self._parallel or self._charge(self._room_for(job), []) > self._uncharged:
+                return
+            with self._alone_at_fault(job):
+                self._start(job)
+
+    def _start(self, job: Job) -> None:
+        wanted = np.array(job.tokens[:-1] if job.options.cache_prompt and not job.output else [], np.int64)
+        running = [self._entry(other) for other in self.running] if len(wanted) else []
+        source, kept, longest = None, 0, 0
+        for entry in (*running, *self.prefixes.entries):
+            shared = shared_length(entry.tokens, wanted)
+            if (usable := entry.sequence.nearest(shared)) and usable >= kept:
+                source, kept = entry, usable
+            longest = max(longest, shared)
+        for other in (other for other in self.running if other.unread):
+            if shared_length(np.array(other.tokens), wanted) >= max(other.sequence.length, kept) + WORTH_WAITING:
+                return
+        room, job.marks = self._room_for(job), self._marks(job, longest if longest >= kept + WORTH_WAITING else 0)
+        if source is None:
+            job.sequence = self._stepper.new_sequence()
+        elif any(source is entry for entry in running):
+            self.prefixes.shrink_to(self._uncharged - self._charge(room, []))
+            job.sequence = source.sequence.saved(kept, room)
+        else:
+            room = self._reuse(job, source, kept, room)
+        job.marks = [at for at in job.marks if at >= kept or at in job.sequence.marks]
+        self.waiting.remove(job)
+        self.running.append(job)
+        self._give(job, room)
+        job.start()
+        self._mark_if_due(job)
+
+    def _reuse(self, job: Job, entry: Entry, kept: int, room: int) -> int:
+        """An entry is copied if more than its reply would be lost, and there is memory for both. Returns the room."""
+        self.prefixes.remove(entry)
+        spare = self._uncharged - self._charge(room, [])
+        if kept < entry.prompt_length - OPENING and entry.charge <= spare:
+            self.prefixes.add(entry)
+            self.prefixes.shrink_to(spare)
+            job.sequence = entry.sequence.saved(kept, room)
+            return room
+        job.sequence = entry.sequence
+        job.sequence.go_back_to(kept)
+        return max(room, entry.room)
+
+    def _marks(self, job: Job, shared: int) -> list[int]:
+        """Lengths to save, for layers that can't go back. Of two that are close, the earlier serves for both."""
+        marks: list[int] = []
+        if self._stepper.mark_bytes(1) and not job.output:
+            for length in sorted({*job.boundaries, shared, job.prompt_length - 1}):
+                marks += [length] * (0 < length < job.prompt_length and (not marks or length > marks[-1] + OPENING))
+        return marks
+
+    @staticmethod
+    def _mark_if_due(job: Job) -> None:
+        if job.sequence.length in job.marks and job.sequence.length not in job.sequence.marks:
+            job.sequence.mark()
+
+    @staticmethod
+    def _entry(job: Job) -> Entry:
+        tokens = np.array(job.tokens[: job.sequence.length], np.int64)
+        return Entry(tokens, job.prompt_length, job.sequence, job.room, job.charge)
+
+    def _end(self, job: Job, finish: Finish | None, error: BaseException | None = None) -> None:
+        if job in self.waiting:
+            self.waiting.remove(job)
+        elif job in self.running:
+            self.running.remove(job)
+            if finish and not job.output:
+                self.prefixes.add(self._entry(job))
+        self._release(job)
+        job.reply.close(finish, error)
+
+    @contextlib.contextmanager
+    def _alone_at_fault(self, job: Job) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._end(job, None, error)
+
+    def _together(self, jobs: list[Job], call: Callable[[list[Job]], list[Any]]) -> dict[Job, Any]:
+        """Each job's result. If a call for several fails, they start again apart, so that only the guilty one fails."""
+        results: dict[Job, Any] = {}
+        for group in filter(None, [[j for j in jobs if not j.runs_alone], *([j] for j in jobs if j.runs_alone)]):
+            try:
+                results.update(zip(group, call(group) or [None] * len(group), strict=True))
+            except Exception as error:
+                for job in reversed(group):
+                    job.runs_alone = True
+                    self._put_back(job) if len(group) > 1 else self._end(job, None, error)
+        return results
+
+    # The work.
+
+    def _read_prompts(self) -> None:
+        """The oldest and the shortest go first by turns, so that neither waits for the other to end."""
+        if not (readers := [job for job in self.running if job.unread]):
+            return
+        if self._steps % 2:
+            readers.sort(key=lambda job: job.unread)
+        output, parts, left = readers[0].output, {}, self._stepper.chunk
+        for job in (job for job in readers if job.output == output):
+            start, most = job.sequence.length, SCORED_CHUNK if output == "logits" else self._stepper.chunk
+            stop = min(start + min(job.unread, most), *(at for at in job.marks if at > start), len(job.tokens))
+            if stop - start <= left:
+                parts[job], left = slice(start, stop), left - (stop - start)
+
+        def read(jobs: list[Job]) -> list[Any]:
+            return self._stepper.read([(job.sequence, job.tokens[parts[job]]) for job in jobs], output)
+
+        for job, rows in self._together(list(parts), read).items():
+            with self._alone_at_fault(job):
+                self._mark_if_due(job)
+                if output:
+                    job.observe(parts[job].start, rows)
+
+    def _generate(self) -> None:
+        """On a lazy backend a token is looked at only once the model's next call is under way."""
+        ready = [job for job in self.running if not job.unread]
+        spare = self._uncharged - self.prefixes.bytes
+
+        def advance(jobs: list[Job]) -> list[Any]:
+            pieces = [(job.sequence, job.drawn.token[None] if job.drawn else job.tokens[-1:]) for job in jobs]
+            return self._stepper.advance(pieces, spare)
+
+        results = self._together([job for job in ready if job.wants_token], advance)
+        for job in [job for job in ready if job in self.running]:
+            with self._alone_at_fault(job):
+                job.settle()
+                if job in results and not job.finish:
+                    job.draw(results[job][0])
+                if not self._stepper.is_lazy:
+                    job.settle()
+                if job.finish or len(job.tokens) >= job.most_tokens:
+                    self._end(job, job.finish or "length")

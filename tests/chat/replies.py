@@ -1,0 +1,104 @@
+"""The same two calls, as each family writes them."""
+
+import json
+
+from kopitiam_mlx.chat.parsing import Parser
+from kopitiam_mlx.chat.syntaxes import HERMES, SYNTAXES
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 12},
+        "zip": {"type": "string", "enum": ["018", "42"]},
+        "days": {"type": "integer", "minimum": 0, "maximum": 9},
+        "more": {"$ref": "#/$defs/flags"},
+    },
+    "required": ["city"],
+    "$defs": {"flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+}
+SCHEMAS = {"get-weather": SCHEMA, "now": {}}
+FIRST = {"city": 'Zürich "1"', "zip": "42", "days": 3, "more": [True]}
+BOTH = [("get-weather", FIRST), ("now", {})]
+ALL_SYNTAXES = {"hermes": HERMES, **SYNTAXES}
+
+_ARGUMENTS = json.dumps(FIRST)
+_ONE, _TWO = (json.dumps({"name": name, "arguments": arguments}) for name, arguments in BOTH)
+_PLAIN = {"city": 'Zürich "1"', "zip": "42", "days": "3", "more": "[true]"}
+_PYTHON = """[get-weather(city='Zürich "1"', zip="42", days=3, more=[True]), now()]"""
+
+
+def _each(form):
+    return "".join(form.format(key, value) for key, value in _PLAIN.items())
+
+
+def _deepseek(text):
+    for word in ("calls begin", "calls end", "call begin", "call end", "sep"):
+        text = text.replace(f"<{word}>", f"<\uff5ctool {word}\uff5c>".replace(" ", "\u2581"))
+    return text
+
+
+_XML = "<function=get-weather>\n" + _each("<parameter={}>\n{}\n</parameter>\n") + "</function>\n</tool_call>\n"
+_XML += "<tool_call>\n<function=now>\n</function>\n</tool_call>"
+WRITTEN = [
+    ("hermes", f"<tool_call>\n{_ONE}\n</tool_call>\n<tool_call>\n{_TWO}\n</tool_call>"),
+    ("hermes", f"<tool_call>[{_ONE}, {_TWO}]"),
+    ("hermes", f"<tool_call>{json.dumps({'name': 'get-weather', 'arguments': _ARGUMENTS})}\n{_TWO}</tool_call>"),
+    ("qwen3-coder", f"<tool_call>\n{_XML}"),
+    ("qwen3-coder", _XML),
+    (
+        "glm",
+        "<tool_call>get-weather\n"
+        + _each("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n")
+        + "</tool_call><tool_call>now</tool_call>",
+    ),
+    (
+        "gemma4",
+        '<|tool_call>call:get-weather{city:<|"|>Zürich "1"<|"|>,zip:<|"|>42<|"|>,days:3,more:[true]}<tool_call|>'
+        "<|tool_call>call:now{}<tool_call|>",
+    ),
+    ("mistral", f"[TOOL_CALLS]get-weather[ARGS]{_ARGUMENTS}[TOOL_CALLS]now[CALL_ID]abcdefghi[ARGS]{{}}"),
+    ("mistral-nemo", f"[TOOL_CALLS] [{_ONE}, {_TWO}]"),
+    ("nemotron", f"<TOOLCALL>[{_ONE}, {_TWO}]</TOOLCALL>\n"),
+    ("lfm", f"<|tool_call_start|>{_PYTHON}<|tool_call_end|>"),
+    ("granite3", f"<|tool_call|>[{_ONE}, {_TWO}]"),
+    ("llama", f"{_ONE.replace('arguments', 'parameters')}; {_TWO}"),
+    ("llama", _PYTHON),
+    ("llama", f"<function=get-weather>{_ARGUMENTS}</function><function=now>{{}}</function>"),
+    (
+        "deepseek",
+        _deepseek(f"<calls begin><call begin>get-weather<sep>{_ARGUMENTS}<call end><call begin>now<sep>{{}}<call end>"),
+    ),
+    (
+        "deepseek-r1",
+        _deepseek(
+            f"<calls begin><call begin>function<sep>get-weather\n```json\n{_ARGUMENTS}\n```<call end>\n"
+            "<call begin>function<sep>now\n```json\n{}\n```<call end><calls end>"
+        ),
+    ),
+    (
+        "kimi",
+        f"<|tool_calls_section_begin|><|tool_call_begin|>functions.get-weather:0<|tool_call_argument_begin|>{_ARGUMENTS}"
+        "<|tool_call_end|><|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{}<|tool_call_end|>"
+        "<|tool_calls_section_end|>",
+    ),
+    (
+        "gpt-oss",
+        f"<|channel|>commentary to=functions.get-weather <|constrain|>json<|message|>{_ARGUMENTS}<|end|>"
+        "<|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}",
+    ),
+    (
+        "muse",
+        ' to=get-weather<|message|><atem:function_calls>\n<atem:invoke name="get-weather">\n'
+        + _each('<atem:parameter name="{}">{}</atem:parameter>\n')
+        + "</atem:invoke>\n</atem:function_calls><|eom|><|start|>assistant to=now<|message|><atem:function_calls>\n"
+        '<atem:invoke name="now">\n</atem:invoke>\n</atem:function_calls>',
+    ),
+]
+
+
+def parsed(syntax, text, size=1, schemas=SCHEMAS, is_whole=True, **options):
+    """The reasoning, text and calls, when it arrives `size` characters at a time."""
+    parser = Parser(ALL_SYNTAXES.get(syntax, syntax), schemas, **options)
+    parts = [*(parser.feed(text[at : at + size]) for at in range(0, len(text), size)), parser.finish("", is_whole)]
+    thoughts, texts, calls = zip(*parts, strict=True)
+    return "".join(thoughts), "".join(texts), [(c.name, json.loads(c.arguments)) for some in calls for c in some]

@@ -1,0 +1,58 @@
+"""A random model, held to each family's grammar, writes calls that the parser reads and the schema accepts."""
+
+import json
+
+import jsonschema
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.chat.syntaxes import syntax_of
+
+from ..models.scripted import write_scripted
+from ..models.tiny_models import TEMPLATE, write_tiny
+from .replies import ALL_SYNTAXES, SCHEMAS
+
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": schema}} for name, schema in SCHEMAS.items()]
+ASKED = [{"role": "user", "content": "Weather?"}]
+
+
+def template_of(name):
+    """It shows tools, and has the family's signs."""
+    template = "{# " + " ".join(ALL_SYNTAXES[name].signs) + " #}{{ tools and tools[0].function.name }}" + TEMPLATE
+    assert syntax_of(template) is ALL_SYNTAXES[name]
+    return template
+
+
+@pytest.mark.parametrize("name", ALL_SYNTAXES)
+def test_a_required_call_is_a_valid_one(tmp_path, name):
+    path = write_tiny(tmp_path, "llama", metadata={"tokenizer.chat_template": template_of(name)})
+    with km.Engine(*km.load(path), defaults={"temperature": 2, "logit_bias": {299: 9}}) as engine:
+        replies = [
+            engine.chat(ASKED, tools=TOOLS, tool_choice="required", think=False, seed=seed) for seed in range(24)
+        ]
+        assert {(reply.wait().finish, reply.text) for reply in replies} == {("tool_calls", "")}
+        calls = [call for reply in replies for call in reply.calls]
+        for call in calls:
+            jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
+        assert {call.name for call in calls} == SCHEMAS.keys()
+        assert max(len(json.loads(call.arguments)) for call in calls) > 1
+        named = engine.chat(ASKED, tools=TOOLS, tool_choice={"function": {"name": "now"}}, think=False, seed=0).wait()
+        assert {call.name for call in named.calls} == {"now"}
+
+
+def test_a_model_may_reason_before_a_constrained_answer(tmp_path):
+    path = write_scripted(tmp_path, ["<think>", "Hm", "m.", "</think>", "Prose"], control=["<think>", "</think>"])
+    with km.Engine(*km.load(path), defaults={}) as engine:
+        for options in ({"json_schema": {"const": 7}}, {"grammar": 'root ::= "7"'}):
+            reply = engine.chat(ASKED, **options).wait()
+            assert (reply.reasoning, reply.text, reply.finish) == ("Hmm.", "7", "stop")
+        reply = engine.chat(ASKED, reasoning_budget=1, max_tokens=20).wait()
+        assert (reply.reasoning, reply.text) == ("Hm", "Prose")
+
+
+def test_a_strict_tool_binds_a_call_only_once_it_starts(tmp_path):
+    path = write_scripted(tmp_path, ["Well. ", "<tool_call>", "not JSON"], control=["<tool_call>"])
+    strict = [{"function": {"name": "now", "strict": True}}]
+    with km.Engine(*km.load(path), defaults={}) as engine:
+        reply = engine.chat(ASKED, tools=strict, parallel_tool_calls=False, max_tokens=300).wait()
+        assert (reply.text, [call[1:] for call in reply.calls]) == ("Well.", [("now", "{}")])

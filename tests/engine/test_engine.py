@@ -1,0 +1,131 @@
+import sys
+
+import mlx.core as mx
+import mlx_lm
+import numpy as np
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.engine import scheduler
+from kopitiam_mlx.support import host
+
+from ..models.scripted import write_scripted
+from ..models.tiny_models import write_tiny
+from ..oracle.fixtures import oracle
+from .driving import some_ids
+
+COUNTING = ["One", ", tw", "o, th", "ree", "."]
+
+
+@pytest.fixture(scope="module")
+def counting(tmp_path_factory):
+    with km.Engine(*km.load(write_scripted(tmp_path_factory.mktemp("counting"), COUNTING))) as engine:
+        yield engine
+
+
+def test_replies_are_mlx_lms_on_every_backend(tmp_path, backend):
+    model, tokenizer = km.load(write_tiny(tmp_path, "qwen2"), dtype="float32", backend=backend)
+    with km.Engine(model, tokenizer, defaults={"max_tokens": 4}) as engine:
+        replies = [engine.complete(prompt) for prompt in ("hello", "why?")]
+        texts = [reply.wait().text for reply in replies]
+    assert texts == [mlx_lm.generate(model, tokenizer, prompt, max_tokens=4) for prompt in ("hello", "why?")]
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "stopped"),
+    [
+        ("two", "One, ", "two"),
+        (["three", "ne"], "O", "ne"),
+        (["wo, thr", "two, three"], "One, ", "two, three"),
+        ("One", "", "One"),
+        ("two, thirty", "One, two, three.", None),
+        ("three.!", "One, two, three.", None),
+        ([""], "One, two, three.", None),
+    ],
+)
+def test_a_reply_ends_where_stop_text_first_appears_and_loses_nothing_else(counting, stop, text, stopped):
+    reply = counting.complete("go", stop=stop)
+    assert ("".join(piece.text for piece in reply), reply.stop_text, reply.finish) == (text, stopped, "stop")
+
+
+def test_held_text_is_released_at_the_limit(counting):
+    reply = counting.complete("go", stop="two", max_tokens=2).wait()
+    assert (reply.text, reply.finish) == ("One, tw", "length")
+
+
+def test_a_character_that_spans_tokens_comes_whole(tmp_path):
+    with km.Engine(*km.load(write_scripted(tmp_path, [b"caf\xc3", b"\xa9 \xe2\x98", b"\x95!"]))) as engine:
+        assert [piece.text for piece in engine.complete("go")] == ["caf", "é ", "☕!", ""]
+        assert engine.complete("go", stop="é").wait().text == "caf"
+
+
+def test_only_the_context_caps_a_reply(counting):
+    reply = counting.complete("go", ignore_eos=True).wait()
+    assert (reply.usage.tokens, reply.finish) == (2046, "length")
+    assert counting.complete("go", max_tokens=0).wait().tokens == []
+    with pytest.raises(km.ContextError, match="2,048 tokens"):
+        counting.complete("?" * 2048)
+
+
+def test_a_prompt_has_one_bos(tmp_path):
+    path = write_scripted(tmp_path, ["ok"], metadata={"tokenizer.ggml.add_bos_token": True})
+    model, tokenizer = km.load(path)
+    with km.Engine(model, tokenizer) as engine:
+        for prompt in ("a", "<|im_start|>a"):
+            assert tokenizer.decode(engine.complete(prompt).prompt) == "<|im_start|>a"
+
+
+def test_defaults_are_the_files_and_otherwise_llama_servers(tmp_path):
+    metadata = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.penalty_last_n": 9}
+    with km.Engine(*km.load(write_scripted(tmp_path, ["ok"], metadata=metadata))) as engine:
+        assert engine.defaults == {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.05, "repeat_last_n": 9}
+    with pytest.raises(km.ModelFileError, match=r"general\.sampling.*top_p"):
+        km.Engine(*km.load(write_scripted(tmp_path, ["ok"], metadata={"general.sampling.top_p": 7.0}, name="bad")))
+
+
+def test_wrong_options_are_named(counting):
+    for options in ({"temprature": 1}, {"top_p": 2}, {"logit_bias": {10**6: 1}}, {"grammar": "root ::= ("}):
+        with pytest.raises(km.InputError, match=next(iter(options))):
+            counting.complete("go", **options)
+
+
+def test_leaving_a_reply_cancels_it_and_closing_fails_the_rest(tmp_path):
+    engine = km.Engine(*km.load(write_tiny(tmp_path, "llama"), backend="mlx"), defaults={"ignore_eos": True})
+    left, unfinished = engine.complete("a"), engine.complete("b")
+    for _ in left:
+        break
+    assert left.wait().finish == "cancelled"
+    engine.close()
+    for late in (unfinished.wait, lambda: engine.complete("c")):
+        with pytest.raises(km.UnsupportedError, match="shutting down"):
+            late()
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen35", "granite"])
+def test_embeddings_are_the_mean_of_the_final_hidden_states(name, backend_name):
+    plain = km.load(oracle(name)[0], dtype="float32", backend="mlx")[0]
+    texts = [some_ids(5), some_ids(300, 1), [7]]
+    wanted = np.array([plain.model(mx.array([ids]))[0].mean(axis=0) for ids in texts])
+    with km.Engine(*km.load(oracle(name)[0], dtype="float32", backend=backend_name)) as engine:
+        assert np.allclose(engine.embed(texts), wanted / np.linalg.norm(wanted, axis=1, keepdims=True), atol=1e-4)
+
+
+def test_on_an_8_gb_m1_all_shares_the_working_set(tmp_path, simulator, kernels_win, monkeypatch):
+    settings = {"context_length": 2**24}
+    model, tokenizer = km.load(write_tiny(tmp_path, "llama", "Q8_0", settings=settings), dtype="float32")
+    working_set, limits, cleared = host.current.metal.working_set, [], []
+    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: limits.append(limit) or 0)
+    monkeypatch.setattr(mx, "clear_cache", lambda: cleared.append(sys._getframe(1).f_code.co_name))
+    monkeypatch.setattr(mx, "get_active_memory", lambda: working_set - (1 << 30))
+    monkeypatch.setattr(scheduler, "CLEAR_EVERY", 2)
+    monkeypatch.setattr("kopitiam_mlx.models.stepping.in_caches.CacheStepper.chunk", 2)
+    with km.Engine(model, tokenizer) as engine:
+        token_bytes = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their size, float32
+        assert engine.budget.total == working_set
+        assert engine.context == ((1 << 30) - working_set // 10) // token_bytes // 256 * 256
+        engine.complete([1, 2, 3, 4, 5], max_tokens=4, ignore_eos=True).wait()
+    assert limits == [working_set, 0]
+    assert (cleared.count("read"), cleared.count("step")) == (2, 3)  # after each chunk, and in every second step
+    with pytest.raises(km.UnsupportedError, match="leaves no room for a cache"):
+        km.Engine(model, tokenizer, memory=1000)

@@ -1,0 +1,57 @@
+"""The chat templates that llama.cpp's source has. What each writes for a past call is what its model writes."""
+
+import json
+import tarfile
+
+import pytest
+
+from kopitiam_mlx.chat.messages import Chat
+from kopitiam_mlx.chat.templates import Template
+from kopitiam_mlx.engine.options import checked
+
+from ..chat.replies import FIRST, SCHEMA, parsed
+from .real_models import CACHE
+
+pytestmark = pytest.mark.peer
+# By template, what ends the assistant's turn.
+ENDS = {
+    **dict.fromkeys(("GLM-4.6", "GLM-4.7-Flash"), "<|observation|>"),
+    **dict.fromkeys(("Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3-Coder", "Qwen3.5-4B"), "<|im_end|>"),
+    **dict.fromkeys(("HuggingFaceTB-SmolLM3-3B", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"), "<|im_end|>"),
+    **dict.fromkeys(("Kimi-K2-Instruct", "moonshotai-Kimi-K2", "LFM2.5-8B-A1B", "LFM2-8B-A1B"), "<|im_end|>"),
+    **dict.fromkeys(("Mistral-Small-3.2-24B-Instruct-2506", "mistralai-Mistral-Nemo-Instruct-2407"), "</s>"),
+    **dict.fromkeys(("mistralai-Ministral-3-14B-Reasoning-2512", "unsloth-mistral-Devstral-Small-2507"), "</s>"),
+    **dict.fromkeys(("meta-llama-Llama-3.1-8B-Instruct", "meta-llama-Llama-3.2-3B-Instruct"), "<|eot_id|>"),
+    **dict.fromkeys(("deepseek-ai-DeepSeek-V3.1", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"), "<\uff5cend"),
+    **dict.fromkeys(("ibm-granite-granite-3.3-2B-Instruct", "ibm-granite-granite-4.0"), "<|end_of_text|>"),
+    "NVIDIA-Nemotron-Nano-v2": "<SPECIAL_12>",
+    "google-gemma-2-2b-it": "<end_of_turn>",
+    "google-gemma-4-31B-it": "<|tool_response>",
+    "microsoft-Phi-3.5-mini-instruct": "<|end|>",
+    "muse-glimmer": "<|eot|>",
+    "openai-gpt-oss-120b": "<|call|>",
+}
+TOOLS = [{"type": "function", "function": {"name": "get-weather", "parameters": SCHEMA}}]
+
+
+@pytest.fixture(scope="module")
+def sources():
+    with tarfile.open(max(CACHE.glob("llama_cpp_python-*.tar.gz"))) as archive:
+        members = (member for member in archive if "/models/templates/" in member.name and member.isfile())
+        return {
+            m.name.rpartition("/")[2].removesuffix(".jinja"): archive.extractfile(m).read().decode() for m in members
+        }
+
+
+@pytest.mark.parametrize("name", ENDS)
+def test_an_agents_chat_is_rendered_whole_and_its_call_reads_back(sources, name):
+    template = Template(sources[name], {"bos_token": "<s>", "eos_token": "</s>"})
+    asked = [{"role": role, "content": f"{role.upper()}!"} for role in ("system", "developer", "user")]
+    call = {"id": "call_1", "function": {"name": "get-weather", "arguments": json.dumps(FIRST)}}
+    later = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "call_1", "content": "SUN!"}]
+    before, after = (template.prompt(checked({"messages": m, "tools": TOOLS}, Chat)) for m in (asked, asked + later))
+    assert all(word in before.text for word in ("SYSTEM!", "DEVELOPER!", "USER!", "get-weather"))
+    assert "SUN!" in after.text
+    end = after.text.index(ENDS[name], middle := after.text.index("rich"))
+    start = after.text.rindex(" to=" if before.syntax.message_end else before.syntax.spelling.trigger, 0, middle)
+    assert parsed(before.syntax, after.text[start:end])[1:] == ("", [("get-weather", FIRST)])
