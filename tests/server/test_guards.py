@@ -41,13 +41,16 @@ BAD_OPTIONS = [
     {"reasoning_effort": "{{ 1 }}"},
     {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
 ]
+WORDS = st.sampled_from(
+    ["user", "assistant", "tool", "function", "text", "object", "string", "required", "json_schema"]
+)
+KEYS = st.sampled_from(["type", "role", "content", "name", "function", "schema", "text", "1"])
+NUMBERS = st.integers(-3, 300) | st.floats(allow_nan=False, allow_infinity=False)
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers(-3, 300) | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=3)
-    | st.sampled_from(["user", "assistant", "tool", "function", "text", "object", "string", "required", "json_schema"]),
-    lambda inner: st.lists(inner, max_size=3)
-    | st.dictionaries(st.sampled_from(["type", "role", "content", "name", "function", "schema", "text", "1"]), inner),
+    st.none() | st.booleans() | NUMBERS | st.text(max_size=3) | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner),
     max_leaves=8,
-)  # fmt: skip
+)
 FIELDS = [
     "messages",
     "prompt",
@@ -255,7 +258,8 @@ def test_the_command_logs_no_request_bytes_and_ctrl_c_ends_it_in_mid_reply(tmp_p
                 process.send_signal(signal.SIGINT)
                 assert "shutting down" in "".join(lines)
             assert process.wait(30) == 130
-            assert not re.search("SECRET|\x1b|Traceback", log := process.stderr.read())
+            log = process.stderr.read()
+            assert not re.search("SECRET|\x1b|Traceback", log)
             assert f"{CHAT} 400" in log
         finally:
             process.kill()
