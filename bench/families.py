@@ -21,7 +21,17 @@ the speed-up over the fastest of llama.cpp's settings, with its 95% interval.
 """
 COLUMNS = ["Architecture", "Prompt of 512", "Generation after it"]
 # Another report or row has these.
-COVERED = ("llama", "qwen2", "qwen35", "qwen3moe", "phi3", "qwen2.yarn", "gemma3.irregular", "deepseek2.lite")
+COVERED = (
+    "llama",
+    "qwen2",
+    "qwen35",
+    "qwen3moe",
+    "phi3",
+    "qwen2.yarn",
+    "gemma3.irregular",
+    "deepseek2.lite",
+    "deepseek2.glm",
+)
 EVERYWHERE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 4}
 # These replace a recipe's own.
 WIDER = {

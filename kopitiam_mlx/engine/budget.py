@@ -25,7 +25,7 @@ class Budget(NamedTuple):
 
 
 def budget_for(model: Any, stepper: Stepper[Any], total: int | None = None, prefixes: int | None = None) -> Budget:
-    weights, metal = model.runner.weight_bytes, host.current.metal
+    weights, metal = stepper.weight_bytes, host.current.metal
     if stepper.is_lazy and metal:
         weights = max(weights, mx.get_active_memory())
     if total is None:

@@ -1,6 +1,7 @@
 """The engine: one thread that owns a model, and answers requests from any other."""
 
 import atexit
+import operator
 import threading
 from collections.abc import Sequence
 from types import TracebackType
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..chat.messages import Chat
 from ..errors import InputError, UnsupportedError
+from ..models.draft_layer import draft_layer_of
 from ..models.stepping import stepper_for
 from .budget import budget_for, wired
 from .job import Job
@@ -31,7 +33,8 @@ class Engine:
     """Replies from a model and tokenizer of `km.load`, several at a time. It is a context manager.
 
     `defaults` are options for every request, in place of those that the file recommends. `memory` is the bytes that
-    weights and caches may take together, and `cache_memory` the most of it for the prefix cache.
+    weights and caches may take together, and `cache_memory` the most of it for the prefix cache. `draft` is a smaller
+    model and its tokenizer, to guess tokens with.
     """
 
     def __init__(
@@ -43,15 +46,20 @@ class Engine:
         parallel: int = PARALLEL,
         memory: int | None = None,
         cache_memory: int | None = None,
+        speculate: bool = True,
+        draft: tuple[Any, Any] | None = None,
     ) -> None:
         if parallel < 1:
             raise InputError("parallel must be at least 1")
-        mx.eval(model.state)  # Another thread can't use an array that is still to be computed.
-        stepper = stepper_for(model)
+        if draft:
+            _check_draft(tokenizer, draft[1])
+        file = tokenizer.detokenizer.vocabulary.file
+        stepper = stepper_for(model, (draft[0] if draft else draft_layer_of(model, file)) if speculate else None)
+        stepper.prepare()
         self.parallel, self.budget = parallel, budget_for(model, stepper, memory, cache_memory)
         self.preparer = Preparer(tokenizer, stepper, self.budget.context)
-        self.defaults = file_defaults(self.preparer.file) if defaults is None else _known(defaults)
-        self._scheduler = Scheduler(stepper, self.budget, parallel)
+        self.defaults = file_defaults(file) if defaults is None else _known(defaults)
+        self._scheduler = Scheduler(stepper, self.budget, parallel, speculate)
         self._has_work, self._is_closed = threading.Condition(), False
         self._thread = threading.Thread(target=self._run, name="kopitiam-engine", daemon=True)
         self._thread.start()
@@ -134,6 +142,13 @@ class Engine:
             scheduler.prefixes.shrink_to(0)
             # Otherwise MLX frees this thread's state after `join` returns, and aborts if Python is exiting by then.
             mx.clear_streams()
+
+
+def _check_draft(*tokenizers: Any) -> None:
+    """Models of one family may differ in their padding and in a few special tokens."""
+    ours, theirs = (tokenizer.detokenizer.vocabulary for tokenizer in tokenizers)
+    if sum(map(operator.eq, ours.tokens, theirs.tokens)) < 0.99 * max(len(ours.tokens), len(theirs.tokens)):
+        raise InputError(f"the draft model {theirs.file.name} has another vocabulary than {ours.file.name}")
 
 
 def _known(options: dict[str, Any], more: Sequence[str] = ()) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Usage:
     cached_tokens: int = 0
     tokens: int = 0
     reasoning_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
     prompt_seconds: float = 0  # until the first token
     seconds: float = 0  # since then
 

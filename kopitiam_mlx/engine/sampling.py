@@ -9,6 +9,7 @@ import random
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import mlx.core as mx
 import numpy as np
 
 from ..errors import InputError
@@ -47,27 +48,39 @@ class Sampler:
         self._biased, self._biases = np.array(list(biases), np.int32), np.array(list(biases.values()), np.float32)
         self._random = random.Random(None if options.seed in (None, -1) else (options.seed or 0) + (choice << 64))
         self._chances: list[tuple[float, ...]] = []
+        penalties = (
+            (options.repetition_penalty not in (0, 1), options.repetition_context_size, "repetition"),
+            (options.presence_penalty, options.presence_context_size, "presence"),
+            (options.frequency_penalty, options.frequency_context_size, "frequency"),
+        )
+        self._penalties = [(penalty, window, kind) for penalty, window, kind in penalties if penalty and window]
         self._is_greedy = options.temperature < _LEAST_TEMPERATURE or options.top_k == 1 or not options.top_p
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self._penalties)
 
     def draw(self, logits: Any, history: Sequence[int], position: int, allowed: np.ndarray | None = None) -> Draw:
         """The token at this position of the reply. Its chances depend only on the seed and the position."""
-        xp, peak = self._arrays.xp, logits.max()
-        if xp is np and not math.isfinite(peak):
-            return Draw(0, peak, None)
-        changed = self._penalised(logits, history)
+        if self._arrays is InGraph:  # MLX's maximum may pass over NaN.
+            token = self.choose(logits, history, position, allowed)
+            return Draw(token, mx.logsumexp(logits), self.logprobs(logits, token))
+        if not math.isfinite(logits[best := logits.argmax()]):
+            return Draw(0, math.nan, None)
+        token = self.choose(logits, history, position, allowed, best)
+        return Draw(token, 0.0, self.logprobs(logits, token))
+
+    def choose(self, logits: Any, history: Sequence[int], position: int, allowed: Any = None, best: Any = None) -> Any:
+        xp, changed = self._arrays.xp, self._penalised(logits, history)
         if allowed is not None:
             changed = xp.where(xp.array(allowed), changed, -math.inf)
+        best = changed.argmax() if best is None or changed is not logits else best
         if self._is_greedy:
-            token = changed.argmax()
-        else:
-            while len(self._chances) <= position:
-                self._chances.append((self._random.random(), self._random.random(), self._random.random()))
-            xtc, *chances = self._chances[position]
-            top = peak if changed is logits else changed.max()
-            token = self._sampled(changed, top, chances[allowed is not None], xtc < self._options.xtc_probability)
-        if xp is not np:  # MLX's maximum may pass over NaN.
-            peak = xp.logsumexp(logits)
-        return Draw(token, peak, self.logprobs(logits, token))
+            return best
+        while len(self._chances) <= position:
+            self._chances.append((self._random.random(), self._random.random(), self._random.random()))
+        xtc, *chances = self._chances[position]
+        return self._sampled(changed, changed[best], chances[allowed is not None], xtc < self._options.xtc_probability)
 
     def logprobs(self, logits: Any, token: Any) -> Logprobs | None:
         if (count := self._options.top_logprobs) is None:
@@ -79,15 +92,10 @@ class Sampler:
     def _penalised(self, logits: Any, history: Sequence[int]) -> Any:
         options, xp, given = self._options, self._arrays.xp, logits
         changes: list[tuple[np.ndarray, Any]] = [(self._biased, self._biases)] if len(self._biased) else []
-        for penalty, window, kind in (
-            (options.repetition_penalty not in (0, 1), options.repetition_context_size, "repetition"),
-            (options.presence_penalty, options.presence_context_size, "presence"),
-            (options.frequency_penalty, options.frequency_context_size, "frequency"),
-        ):
-            if penalty and window:
-                counts = collections.Counter(history[-window:] if window > 0 else history)
-                times = np.fromiter(counts.values(), np.float32) if kind == "frequency" else np.float32(1)
-                changes.append((np.fromiter(counts, np.int32), None if kind == "repetition" else -penalty * times))
+        for penalty, window, kind in self._penalties:
+            counts = collections.Counter(history[-window:] if window > 0 else history)
+            times = np.fromiter(counts.values(), np.float32) if kind == "frequency" else np.float32(1)
+            changes.append((np.fromiter(counts, np.int32), None if kind == "repetition" else -penalty * times))
         for tokens, added in changes:
             logits, places, factor = (
                 xp.array(logits) if logits is given else logits,

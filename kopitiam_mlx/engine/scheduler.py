@@ -8,8 +8,10 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ..models.stepping.base import Stepper
+from ..models.stepping.base import LONGEST_DRAFT, Stepper
+from ..models.stepping.paired import PairedStepper
 from .budget import Budget
+from .drafting.speculator import Speculator
 from .job import Job
 from .prefixes import OPENING, Entry, PrefixCache, shared_length
 from .reply import Finish
@@ -21,11 +23,12 @@ CLEAR_EVERY = 256  # steps; as caches grow, MLX would keep every smaller buffer 
 
 
 class Scheduler:
-    def __init__(self, stepper: Stepper[Any], budget: Budget, parallel: int) -> None:
+    def __init__(self, stepper: Stepper[Any], budget: Budget, parallel: int, speculates: bool = True) -> None:
         self._stepper, self._budget, self._parallel = stepper, budget, parallel
         self.waiting: collections.deque[Job] = collections.deque()  # Any thread may append.
         self.running: list[Job] = []  # the oldest first
         self.prefixes = PrefixCache(budget.prefixes)
+        self.speculator = Speculator(stepper) if speculates else None
         self._steps = 0
 
     def step(self) -> bool:
@@ -62,15 +65,15 @@ class Scheduler:
         """It must fit once it has no marks."""
         while job.marks and self._charge(room, job.marks) > self._uncharged + job.charge:
             job.marks.pop(0)
-        for length in job.sequence.marks.keys() - job.marks:
-            del job.sequence.marks[length]
+        if not len(job.drafts):  # Drafts that are under way may have a mark of their own.
+            job.sequence.keep_marks(job.marks)
         job.room, job.charge = room, self._charge(room, job.marks)
         self.prefixes.shrink_to(self._uncharged)
         job.sequence.make_room(room, job.prompt_length)
 
     def _grow(self) -> None:
         """Where memory runs out, the youngest jobs go back to wait."""
-        for job in [job for job in self.running if len(job.tokens) + 1 >= job.room < job.most_tokens]:
+        for job in [job for job in self.running if len(job.tokens) + 2 * LONGEST_DRAFT >= job.room < job.most_tokens]:
             room = self._room_for(job)
             while job in self.running and self._charge(room, []) > self._uncharged + job.charge:
                 self._put_back(self.running[-1])
@@ -90,7 +93,7 @@ class Scheduler:
             with contextlib.suppress(Exception):  # After a failed call there may be nothing to save.
                 job.sequence.rest()
             del job.sequence
-        job.drawn, job.charge = None, 0
+        job.drawn, job.drafts, job.charge = (), [], 0
 
     # Starting and ending.
 
@@ -126,6 +129,7 @@ class Scheduler:
         self.running.append(job)
         self._give(job, room)
         job.start()
+        self._interrupt()
         self._mark_if_due(job)
 
     def _reuse(self, job: Job, entry: Entry, kept: int, room: int) -> int:
@@ -156,7 +160,7 @@ class Scheduler:
 
     @staticmethod
     def _entry(job: Job) -> Entry:
-        tokens = np.array(job.tokens[: job.sequence.length], np.int64)
+        tokens = np.array(job.tokens[: job.sequence.length], np.int64)  # Any more that it holds are drafts.
         return Entry(tokens, job.prompt_length, job.sequence, job.room, job.charge)
 
     def _end(self, job: Job, finish: Finish | None, error: BaseException | None = None) -> None:
@@ -194,6 +198,7 @@ class Scheduler:
         """The oldest and the shortest go first by turns, so that neither waits for the other to end."""
         if not (readers := [job for job in self.running if job.unread]):
             return
+        self._interrupt()
         if self._steps % 2:
             readers.sort(key=lambda job: job.unread)
         output, parts, left = readers[0].output, {}, self._stepper.chunk
@@ -212,22 +217,54 @@ class Scheduler:
                 if output:
                     job.observe(parts[job].start, rows)
 
-    def _generate(self) -> None:
-        """On a lazy backend a token is looked at only once the model's next call is under way."""
-        ready = [job for job in self.running if not job.unread]
-        spare = self._uncharged - self.prefixes.bytes
+    def _interrupt(self) -> None:
+        if self.speculator:
+            self.speculator.interrupt()
 
-        def advance(jobs: list[Job]) -> list[Any]:
-            pieces = [(job.sequence, job.drawn.token[None] if job.drawn else job.tokens[-1:]) for job in jobs]
+    def _generate(self) -> None:
+        """Without drafts, a lazy backend's token is looked at only once the model's next call is under way."""
+        speculator, spare = self.speculator, self._uncharged - self.prefixes.bytes
+        ready = [job for job in self.running if not job.unread]
+        if any(len(job.drafts) for job in ready) or (speculator and self._may_draft(speculator, ready)):
+            self._settle(ready)
+        jobs = [job for job in ready if job in self.running and job.wants_token]
+        plan = ("", [0])
+        if speculator and jobs and not any(job.drawn for job in jobs):
+            plan = speculator.plan(jobs, self._uncharged)
+
+        def advance(group: list[Job]) -> list[Any]:
+            if speculator and group == jobs and any(plan[1]):
+                speculator.draft(jobs, plan)
+            pieces = [(job.sequence, job.next_ids(self._stepper.chunk), len(job.drafts) + 1) for job in group]
             return self._stepper.advance(pieces, spare)
 
-        results = self._together([job for job in ready if job.wants_token], advance)
-        for job in [job for job in ready if job in self.running]:
+        results = self._together(jobs, advance)
+        self._settle([job for job in ready if job in self.running and not len(job.drafts)])
+        for job, logits in results.items():
+            if job in self.running and job.sequence.length >= len(job.tokens):
+                with self._alone_at_fault(job):
+                    job.draw(logits)
+        if speculator:
+            speculator.began(jobs, plan)
+        if not self._stepper.is_lazy:
+            self._settle([job for job in jobs if job in self.running])
+
+    def _may_draft(self, speculator: Speculator, ready: list[Job]) -> bool:
+        """Whether it is worth waiting for a lone job's token, to draft after it."""
+        is_lone = len(ready) == 1 and bool(ready[0].drawn)
+        return is_lone and any(speculator.plan(ready, self._uncharged)[1])
+
+    def _settle(self, jobs: list[Job]) -> None:
+        if waited := [job for job in jobs if job.drawn]:
+            if self._stepper.is_lazy:
+                with contextlib.suppress(Exception):  # It recurs below, for the job that it belongs to.
+                    mx.eval([(job.drawn, job.drafts) for job in waited])  # the step's one wait
+            if self.speculator:
+                self.speculator.ended()
+        for job in jobs:
             with self._alone_at_fault(job):
                 job.settle()
-                if job in results and not job.finish:
-                    job.draw(results[job][0])
-                if not self._stepper.is_lazy:
-                    job.settle()
                 if job.finish or len(job.tokens) >= job.most_tokens:
                     self._end(job, job.finish or "length")
+                elif isinstance(self._stepper, PairedStepper):
+                    self._stepper.follow(job.sequence, job.tokens)  # type: ignore[arg-type]

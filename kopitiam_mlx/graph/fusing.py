@@ -60,3 +60,13 @@ def body_and_head(output: Node) -> tuple[Node, Node]:
     for node in later:
         new[node] = replace(node, inputs=tuple(new[source] for source in node.inputs))
     return Node("concatenate", flat, row.shape, 0), new[output]
+
+
+def from_node(output: Node, start: Node) -> Node:
+    """The graph with one of its nodes as the `input`."""
+    row = Node("input", (), (math.prod(start.shape),))
+    new = {start: Node("reshape", (row,), start.shape, start.shape)}
+    for node in ancestors([output]):
+        if node not in new:
+            new[node] = replace(node, inputs=tuple(new[source] for source in node.inputs))
+    return new[output]

@@ -22,6 +22,7 @@ Forward = Callable[[mx.array, list[Any]], mx.array]  # from ids and a cache for 
 _RESHAPES = ("Reshape", "ExpandDims", "Squeeze", "Flatten", "Unflatten")
 _IDENTITIES = ("StopGradient", "Contiguous", "Copy", "Full", "AsType")
 _REDUCTIONS = {2: "sum", 5: "max"}  # by MLX's numbers for them
+_SPECIAL_INPUTS = {"attention": ["store"] * 2, "lookup": ["token"], "carried": ["token"], "rope": ["position"]}
 _patching = threading.Lock()
 
 
@@ -200,7 +201,7 @@ class _Reader:
     def _node(self, operation: str, inputs: tuple[Node, ...], shape: Shape, setting: Any = None) -> Node:
         # Stored keys stand for a whole history, and ids and positions aren't numbers in a row.
         special = [source.operation for source in inputs if source.operation in ("store", "token", "position")]
-        if special != {"attention": ["store"] * 2, "lookup": ["token"], "rope": ["position"]}.get(operation, []):
+        if special != _SPECIAL_INPUTS.get(operation, []):
             raise UnlowerableError(f"{operation} with an unusual use of ids, positions or the cache")
         node = Node(operation, inputs, tuple(shape), setting)
         if operation in (*VIEWS, "map", "concatenate") and self._fixed.issuperset(inputs):

@@ -77,7 +77,7 @@ def compiled(kernel: Kernel, spec: Hashable) -> Any:
 
     # Numba names cache files after the function. A name for each variant, source and CPU means that processes
     # which share a cache can only ever write the same code to a file.
-    identity = repr((kernel.__module__, spec, _source_digest(), sorted(cpu_features()), _cpu_name()))
+    identity = repr((kernel.__module__, spec, cpu_identity()))
     name = f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     entry = types.FunctionType(_entry.__code__, {"body": body, "__name__": __name__}, name)
     entry.__qualname__ = name
@@ -107,6 +107,12 @@ def _checked_cache(entry: Any) -> Iterator[None]:
     yield
     if (current := digest(files())) != recorded:
         write_atomically(record, current.decode())
+
+
+@functools.cache
+def cpu_identity() -> str:
+    """The CPU's model and features, and the version of the kernels."""
+    return repr((_source_digest(), sorted(cpu_features()), _cpu_name()))
 
 
 def _cpu_name() -> str:

@@ -177,6 +177,16 @@ def concatenated(parts: Sequence[Value]) -> Value:
     return first.pick(lanes, second)
 
 
+def folded(parts: Sequence[Value], run: int, left: int) -> Value:
+    """Each `run` lanes are summed down to `left`. Folding vectors together takes far fewer shuffles than one by one."""
+    whole = concatenated(parts)
+    while run > left:
+        run //= 2
+        low = [lane for lane in range(whole.lanes) if lane // run % 2 == 0]
+        whole = whole.pick(low) + whole.pick([lane + run for lane in low])
+    return whole
+
+
 def interleaved(parts: Sequence[Value], run: int = 1) -> Value:
     """`run` lanes from each part in turn."""
     size = parts[0].lanes
@@ -209,9 +219,10 @@ class Address:
     def word(self, index: Value | int) -> Value:
         return (self + 8 * index).load(I64)
 
-    def prefetch(self) -> None:
-        read, nearest_cache, data = I32(0), I32(3), I32(1)
-        self.code.call("llvm.prefetch.p0", VOID, self.raw, read, nearest_cache, data)
+    def prefetch(self, level: int = 1) -> None:
+        """Into that level of cache."""
+        read, locality, data = I32(0), I32(4 - level), I32(1)
+        self.code.call("llvm.prefetch.p0", VOID, self.raw, read, locality, data)
 
     def acquire(self) -> Value:
         return Value(self.code, self.code.builder.load_atomic(self._typed(I64), "acquire", 8))

@@ -16,6 +16,7 @@ import numpy as np
 from mlx_lm.models.cache import ArraysCache, BatchKVCache, KVCache
 
 from ..backends.base import FLOAT_DTYPES
+from ..backends.cpu.linear import BULK_FROM
 from ..backends.cpu.lowering import Advance, LoweredModel
 from ..backends.cpu.lowering.body import Body
 from ..backends.cpu.lowering.state import Store
@@ -67,7 +68,7 @@ def run(lowered: LoweredModel, ids: mx.array, caches: Sequence[Any] | None, is_l
     try:
         states = _borrowed(body, caches, keyed, ids.shape) if caches else [lowered.new_state(0) for _ in range(batch)]
         rows = zip(states, to_numpy(ids), is_long, strict=True)
-        results = lowered.rows([Advance(state, row, length, long) for state, row, long in rows])
+        results = lowered.rows([Advance(state, row, length, long) for state, row, long in rows], length >= BULK_FROM)
     except BaseException:
         for cache in keyed:
             cache.trim(cache.size() - past)
@@ -77,7 +78,10 @@ def run(lowered: LoweredModel, ids: mx.array, caches: Sequence[Any] | None, is_l
             cache.advance(length)
 
     def head(chosen: np.ndarray) -> mx.array:
-        return mx.array(lowered.head.apply(chosen.reshape(-1, chosen.shape[-1])).reshape(*chosen.shape[:-1], -1))
+        flat = chosen.reshape(-1, chosen.shape[-1])
+        return mx.array(
+            lowered.head.apply(flat, chosen.size >= BULK_FROM * batch * flat.shape[1]).reshape(*chosen.shape[:-1], -1)
+        )
 
     return Logits(results.reshape(batch, length, -1), head)
 

@@ -29,6 +29,7 @@ class Description:
     caches: tuple[int, ...]  # for each of mlx-lm's caches, its recurrent arrays: none if it has keys and values
     cached_numbers: int  # for each token
     recurrent_numbers: int
+    carried_width: int = 0  # of the hidden state that a draft layer takes with each token
 
     @property
     def matrices(self) -> list[QuantizedMatrix]:

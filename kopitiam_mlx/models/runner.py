@@ -20,7 +20,7 @@ from .rope import with_long_factors
 
 class Runner:
     def __init__(self, description: Description, backend: Backend[Any]) -> None:
-        self.description, self.is_lazy = description, backend.is_lazy
+        self.description, self.backend, self.is_lazy = description, backend, backend.is_lazy
         self.weight_bytes = sum(map(backend.held_bytes, description.matrices))
         self.short_range = description.short_range
         self.extra_layers = [long_rope.TokenHistory()] if self.short_range else []
@@ -31,7 +31,13 @@ class Runner:
         refuse_if_forked()
         return self._tracker and self._tracker.program(model)
 
-    def call(self, model: Any, inputs: mx.array, caches: Any, embeddings: mx.array | None) -> Logits:
+    def carry(self, model: Any, hidden: mx.array) -> None:
+        """Give a draft layer the states for its next call."""
+        model[self.description.trunk].embed_tokens.given.states = hidden
+
+    def call(
+        self, model: Any, inputs: mx.array, caches: Any, embeddings: mx.array | None, is_trusted: bool = False
+    ) -> Logits:
         if caches is not None and len(caches) != (layers := len(self.description.caches) + len(self.extra_layers)):
             raise InputError(f"the cache has {len(caches)} layers, but the model has {layers}")
         if embeddings is not None:  # With no ids to run again, LongRoPE has the long factors throughout.
@@ -39,7 +45,8 @@ class Runner:
                 raise UnsupportedError("this architecture can't take input_embeddings")
             caches = caches and caches[: len(self.description.caches)]
             return self._by_layers(model, inputs, caches, [True], embeddings.astype(self.description.dtype))
-        self._check(inputs, is_step=caches is not None)
+        if not is_trusted:
+            self._check(inputs, is_step=caches is not None)
         forward = functools.partial(self._forward, model)
         if self.short_range:
             return long_rope.run(forward, self.short_range, inputs, caches)

@@ -90,7 +90,7 @@ def timings(reply: Reply) -> dict[str, float]:
         figures |= {f"{name}_n": count, f"{name}_ms": 1000 * seconds}
         figures[f"{name}_per_token_ms"] = 1000 * seconds / timed if seconds else 0.0
         figures[f"{name}_per_second"] = timed / seconds if seconds else 0.0
-    return {"cache_n": usage.cached_tokens} | figures
+    return {"cache_n": usage.cached_tokens, **figures, "draft_n": usage.drafted, "draft_n_accepted": usage.accepted}
 
 
 class _Choices(Answer):

@@ -144,7 +144,7 @@ class _Answer(BlockAnswer):
     def __init__(self, reply: Reply, exchange: Exchange, offered: dict[str, _Offered]) -> None:
         super().__init__(reply)
         self._offered, self._id, self._numbers, body = offered, secrets.token_hex(12), itertools.count(), exchange.body
-        self._head = {name: body.get(name) for name in _ECHOED} | {
+        self._head: dict[str, Any] = {name: body.get(name) for name in _ECHOED} | {
             "id": f"resp_{self._id}",
             "object": "response",
             "created_at": int(time.time()),
@@ -193,7 +193,7 @@ class _Answer(BlockAnswer):
 
     def ended(self, block: Block) -> Iterator[bytes]:
         name, key, whole = self._field(block)
-        named = {"name": block.call.name} if block.kind == "call" else {"logprobs": []}
+        named: dict[str, Any] = {"name": block.call.name} if block.kind == "call" else {"logprobs": []}
         yield self._event(f"{name}.done", **self._place(block), **{key: whole}, **named)
         if block.kind != "call":
             yield self._event("content_part.done", **self._place(block), part=_part(block, whole))

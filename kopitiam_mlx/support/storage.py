@@ -1,11 +1,16 @@
 """Writing files so that a reader sees the old content or the new, never a part."""
 
+import contextlib
+import hashlib
+import json
 import os
 import secrets
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from ..errors import ReportError
+from . import host
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -38,3 +43,23 @@ def save_text(path: Path, text: str) -> None:
         write_atomically(path, text)
     except OSError as error:
         raise ReportError(f"{path} can't be written: {error.strerror}") from error
+
+
+class Remembered:
+    """Choices that were timed on this machine. Any that can't be read or written are timed again."""
+
+    def __init__(self, name: str, identity: str) -> None:
+        caches = Path.home() / "Library" / "Caches" if host.current.is_mac else Path.home() / ".cache"
+        folder = os.environ.get("KOPITIAM_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or caches) / "kopitiam-mlx"
+        self.path = Path(folder) / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+
+    def read(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.path.read_bytes()))
+        except (OSError, ValueError, TypeError, RecursionError):
+            return {}
+
+    def add(self, key: str, value: Any) -> None:
+        with contextlib.suppress(OSError):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.path, json.dumps(self.read() | {key: value}, indent=1))

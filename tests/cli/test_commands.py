@@ -71,7 +71,7 @@ def test_inspect_folds_equal_layers_and_prints_the_name_as_typed(cli, tmp_path):
 
 
 def test_inspect_says_whether_the_whole_model_runs_without_importing_mlx_lm(cli):
-    path = oracle("qwen35moe")[0]
+    path = oracle("qwen3next")[0]
     whole = json.loads(cli("inspect", path, "--json")[1])["whole_model"]
     assert (whole["runs"], whole["context"], whole["cache_bytes_per_token"]) == (True, 2048, 2 * 2 * 32 * 2)
     assert 2 * whole["parameters"] < whole["weight_bytes"] < 2.5 * whole["parameters"]

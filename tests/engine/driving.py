@@ -24,7 +24,7 @@ class Driver:
         self.stepper = stepper_for(self.model)
         size = self.stepper.sequence_bytes(tokens) if tokens else 1 << 30
         self.budget = Budget(size, size, min(size, prefixes), tokens or self.model.description.context)
-        self.scheduler = Scheduler(self.stepper, self.budget, parallel)
+        self.scheduler = Scheduler(self.stepper, self.budget, parallel, speculates=False)
 
     def add(self, prompt, count=6, boundaries=(), **given):
         options = Options(max_tokens=count, **given)

@@ -120,7 +120,7 @@ def test_on_an_8_gb_m1_all_shares_the_working_set(tmp_path, simulator, kernels_w
     monkeypatch.setattr(mx, "get_active_memory", lambda: working_set - (1 << 30))
     monkeypatch.setattr(scheduler, "CLEAR_EVERY", 2)
     monkeypatch.setattr("kopitiam_mlx.models.stepping.in_caches.CacheStepper.chunk", 2)
-    with km.Engine(model, tokenizer) as engine:
+    with km.Engine(model, tokenizer, speculate=False) as engine:
         token_bytes = 2 * 2 * 2 * 16 * 4  # layers, keys and values, heads, their size, float32
         assert engine.budget.total == working_set
         assert engine.context == ((1 << 30) - working_set // 10) // token_bytes // 256 * 256

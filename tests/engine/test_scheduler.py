@@ -174,7 +174,7 @@ def test_a_request_that_makes_the_model_fail_fails_alone(llama, backend_name, me
 
     def failing(pieces, *rest):
         results = call(pieces, *rest)
-        if any(isinstance(ids, list) and 298 in ids for _, ids in pieces):
+        if any(isinstance(ids, list) and 298 in ids for _, ids, *_ in pieces):
             raise MemoryError
         return results
 

@@ -156,10 +156,10 @@ def test_a_rotating_cache_works(llama):
 def test_prefill_computes_no_logits_but_a_direct_call_gets_them_all(tmp_path, monkeypatch):
     model, tokenizer = km.load(write_tiny(tmp_path, "llama"), backend="cpu")
     rows, apply = [], Section.apply
-    monkeypatch.setattr(Section, "apply", lambda self, x: rows.append(len(x)) or apply(self, x))
+    monkeypatch.setattr(Section, "apply", lambda self, x, *rest: rows.append(len(x)) or apply(self, x, *rest))
     tokens(model, tokenizer, IDS[0])
     mlx_lm.batch_generate(model, tokenizer, IDS.tolist(), max_tokens=2)
-    with km.Engine(model, tokenizer) as engine:
+    with km.Engine(model, tokenizer, speculate=False) as engine:
         engine.complete(IDS[0].tolist(), max_tokens=3).wait()
     assert set(rows) == {1}
     assert mx.softmax(model(IDS, cache=make_prompt_cache(model))).shape == (1, 40, VOCABULARY)

@@ -78,6 +78,7 @@ _DELTA = _layers("linear_attention", "linear_attention", "full_attention") | {
 }
 _SECTIONS = {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
 _QWEN35 = _DELTA | _TIED | {"rope_parameters": _rope(partial_rotary_factor=0.5, **_SECTIONS)}
+_QWEN35 |= {"linear_key_head_dim": 16}  # llama.cpp loads only keys of the values' size.
 _GATED_ATTENTION = (("self_attn.o_proj.weight", 4.0),)
 _GEMMA4 = _layers(*["sliding_attention", "full_attention"] * 2) | {
     "head_dim": 16,
@@ -128,7 +129,13 @@ RECIPES = {
     "phi3": Recipe("Phi3", {"rope_parameters": _LONG, **_SHORT}),
     "gemma3": Recipe("Gemma3", _GEMMA),
     "qwen35": Recipe("Qwen3_5", _QWEN35 | {"mtp_num_hidden_layers": 1}, _GATED_ATTENTION, has_draft_layer=True),
-    "qwen35moe": Recipe("Qwen3_5Moe", _QWEN35 | _SHARED, _GATED_ATTENTION, converter=_ALL_FUSED),
+    "qwen35moe": Recipe(
+        "Qwen3_5Moe",
+        _QWEN35 | _SHARED | {"mtp_num_hidden_layers": 1},
+        _GATED_ATTENTION,
+        converter=_ALL_FUSED,
+        has_draft_layer=True,
+    ),
     "qwen3next": Recipe("Qwen3Next", _DELTA | _TIED | _SHARED, _GATED_ATTENTION),
     "gemma4": Recipe("Gemma4", _GEMMA4 | _GEMMA4_INPUTS, _UNSCALED_ATTENTION),
     "gemma4.experts": Recipe("Gemma4", _GEMMA4 | _GEMMA4_EXPERTS, _UNSCALED_ATTENTION, converter=_FUSED),
@@ -144,6 +151,14 @@ RECIPES = {
         "DeepseekV2",
         _LATENT | _UNGROUPED | {"q_lora_rank": None, "norm_topk_prob": False, "scoring_func": "softmax"},
         converter=_FUSED,
+    ),
+    "deepseek2.glm": Recipe(
+        "Glm4MoeLite",
+        _LATENT
+        | _UNGROUPED
+        | {"q_lora_rank": 32, "num_nextn_predict_layers": 1, "rope_parameters": _rope()}
+        | {"scoring_func": "sigmoid"},
+        has_draft_layer=True,
     ),
     "glm4moe": Recipe(
         "Glm4Moe",

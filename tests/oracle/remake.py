@@ -71,13 +71,15 @@ def clear_cut_ids(model):
 
 
 def add_draft_layer(file, layers, hidden):
-    """transformers has no such layer, so the last one is copied. Running it would spoil the logits."""
-    weights = safetensors.torch.load_file(file)
-    draft = {"eh_proj.weight": torch.ones(hidden, 2 * hidden)}
-    draft |= {f"{norm}.weight": torch.ones(hidden) for norm in ("enorm", "hnorm", "shared_head.norm")}
+    """transformers has no such layer, so the last one is copied with noise. Running it would spoil the logits."""
+    weights, rng = safetensors.torch.load_file(file), torch.Generator().manual_seed(0)
+    draft = {"eh_proj.weight": torch.randn(hidden, 2 * hidden, generator=rng) * hidden**-0.5}
     draft |= {
-        found[1]: weights[name].clone() for name in weights if (found := re.search(rf"s\.{layers - 1}\.(.+)", name))
+        f"{norm}.weight": torch.rand(hidden, generator=rng) + 0.5 for norm in ("enorm", "hnorm", "shared_head.norm")
     }
+    for name, weight in weights.items():
+        if found := re.search(rf"layers\.{layers - 1}\.(.+)", name):
+            draft[found[1]] = weight * (torch.rand(weight.shape, generator=rng) + 0.5)
     safetensors.torch.save_file(weights | {f"model.layers.{layers}.{name}": w for name, w in draft.items()}, file)
 
 

@@ -10,7 +10,7 @@ from ...formats.matrix import QuantizedMatrix
 from ...graph import tracing
 from ...graph.nodes import Node
 from ..base import Backend, Linear, Planner, RoutedOperation, Weight, always, check_ids
-from . import instruction_sets
+from . import instruction_sets, prefetching
 from .linear import PanelMatrix
 from .lowering.section import Section
 from .panels import STEP
@@ -19,9 +19,14 @@ from .runtime.bridge import as_matrix, to_numpy, without_gradient
 from .runtime.programs import Program, Wave, lock
 
 
+def _packed(matrix: QuantizedMatrix, experts: int = 1) -> PanelMatrix:
+    prefetching.note_loaded(panels := PanelMatrix(matrix, instruction_sets.chosen(), experts))
+    return panels
+
+
 class CpuLinear(Linear):
     def __init__(self, matrix: QuantizedMatrix) -> None:
-        panels = PanelMatrix(matrix, instruction_sets.chosen())
+        panels = _packed(matrix)
         super().__init__(matrix, always(RowFunction([panels])))
         self.panels = panels
 
@@ -47,7 +52,7 @@ class CpuBackend(Backend[CpuLinear]):
         return always(RowFunction([gate.panels, up.panels, down.panels], activation))
 
     def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
-        setting = tuple(PanelMatrix(stack, instruction_sets.chosen(), count) for stack in stacks), activation
+        setting = tuple(_packed(stack, count) for stack in stacks), activation
         hidden = stacks[0].shape[1]
 
         @functools.cache

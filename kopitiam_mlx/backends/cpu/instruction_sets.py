@@ -6,6 +6,7 @@ A *quad* is a vector with one int32 lane for each row of a panel, holding four c
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ...errors import UnsupportedError
 from ...formats.form import Coded
@@ -22,6 +23,8 @@ class InstructionSet:
     lanes: int = 4  # float32 values in a register
     registers: int = 16
     tile: int = 3  # the most tokens that one pass over coded weights serves
+
+    has_dot: ClassVar[bool] = False  # whether one instruction multiplies any bytes and adds them to an int32
 
     @property
     def panel_rows(self) -> int:
@@ -144,6 +147,8 @@ class _X86(_Native):
 
 @dataclass(frozen=True)
 class _Avx512Vnni(_X86):
+    has_dot = True
+
     def dot(self, total: Value, quad: Value, x: Value) -> Value:
         return self.native("llvm.x86.avx512.vpdpbusd.512", I32, total, quad.view(I8), x.view(I8))
 
@@ -188,6 +193,8 @@ class _Avx2(_X86):
 
 @dataclass(frozen=True)
 class _ArmDot(_Native):
+    has_dot = True
+
     def four_inputs(self, x: Address, index: int) -> Value:
         # sdot can take its inputs from one lane of a register.
         return (x + 16 * (index // 4)).load(I32, 4).pick([index % 4] * self.panel_rows)

@@ -12,15 +12,17 @@ from ...formats.matrix import QuantizedMatrix
 from ...support.arithmetic import ceil_div, round_up
 from ...support.threads import MAX_THREADS
 from .instruction_sets import InstructionSet
-from .kernels import inputs, products
+from .kernels import bulk_products, inputs, products
 from .panels import STEP, Layout, pack, whole_steps
 from .runtime.memory import aligned_zeros, scratch
 from .runtime.programs import Count, KernelCall, Wave
 
-MAX_TOKENS = 240  # At a time. Bounds scratch memory, and every tile size up to 6, and 8, 10 and 12, divides it.
-ROOM = 256  # rows for that many, padded to whole tiles of any size
+MAX_TOKENS = 264  # At a time, which bounds scratch memory. It is over 256, and the common tile sizes divide it.
+ROOM = bulk_products.MOST_TOKENS  # rows for that many, padded to whole tiles of any size
+BULK_FROM = 32  # tokens in a call whose caller doesn't say which kernels to use
 PASS_COST = 1.0  # Decoding the weights for one more tile takes about as long as multiplying them by one token.
 TOKENS, PADDED, TILES = map(Count, ("tokens", "padded", "tiles"))
+streaming = np.array([2, 6144], np.int64)  # how every product prefetches; `prefetching.py` sets it
 
 
 class PanelMatrix:
@@ -32,6 +34,7 @@ class PanelMatrix:
         self.rows, self.columns = matrix.shape[0] // experts, matrix.shape[1]
         self.layout = Layout(form, isa)
         self.encoding = inputs.Encoding.of(self.layout)
+        self.has_bulk = bulk_products.suits(self.layout)
         self.records = pack(matrix, self.layout, experts)
         self.tasks, self.steps = whole_steps(self.rows), whole_steps(self.columns)
         self.max_tile = isa.tile if isinstance(form, Coded) else isa.float_tile
@@ -46,26 +49,32 @@ class PanelMatrix:
     def _weights(self) -> dict[str, Any]:
         return {"weights": self.records, "records": self.records.shape[2], "scale": self.scale}
 
-    def product(self, x: np.ndarray, tile: int, out: np.ndarray) -> KernelCall:
-        """x: encoded. out: `[tokens, padded rows]`, or `[threads, tokens, 32]` for a call that follows in the wave."""
+    def encoding_for(self, in_bulk: bool) -> inputs.Encoding:
+        return bulk_products.encoding_for(self.layout.isa) if in_bulk and self.has_bulk else self.encoding
+
+    def product(self, x: np.ndarray, tile: int, out: np.ndarray, in_bulk: bool = False) -> KernelCall:
+        """x: encoded. out: `[tokens, padded rows]`, or `[threads, tokens, a task's rows]` for a call that follows."""
         by_thread = out.ndim == 3
-        strides = {
+        arguments = self._weights | {"bias": self.bias, "x": x, "tiles": TILES, "out": out}
+        arguments |= {
+            "task_rows": out.shape[-1] if by_thread else STEP,
             "task_stride": 0 if by_thread else 4 * STEP,
             "thread_stride": out.strides[0] if by_thread else 0,
             "token_stride": out.strides[-2],
         }
-        operands = {"bias": self.bias, "x": x, "tiles": TILES, "out": out}
-        spare: dict[str, Any] = {"spare": 0, "spare_stride": 0}
+        if in_bulk and self.has_bulk:
+            return KernelCall(bulk_products.bulk_product, (self.layout, tile), arguments)
+        arguments |= {"spare": 0, "spare_stride": 0, "streaming": streaming}
         if expanded := self.layout.expanded:
             room = scratch("decoded panel", (MAX_THREADS, self.records.shape[2] * expanded.record.itemsize), np.uint8)
-            spare = {"spare": room, "spare_stride": room.strides[0]}
-        return KernelCall(products.product, (self.layout, tile), self._weights | operands | strides | spare)
+            arguments |= {"spare": room, "spare_stride": room.strides[0]}
+        return KernelCall(products.product, (self.layout, tile), arguments)
 
     def lookup(self, ids: np.ndarray, out: np.ndarray) -> KernelCall:
         return KernelCall(products.lookup, self.layout, self._weights | {"ids": ids, "out": out})
 
     def encoded(self, name: str, tokens: int) -> np.ndarray:
-        """Room for an input."""
+        """Room for an input, in either encoding."""
         return scratch(name, (tokens, self.steps * self.encoding.step_bytes), np.uint8)
 
 
@@ -78,44 +87,51 @@ def tile_counts(tokens: int, tile: int) -> dict[Hashable, int]:
     return {TOKENS.name: tokens, PADDED.name: round_up(tokens, tile), TILES.name: ceil_div(tokens, tile)}
 
 
-def gate_and_up(tokens: int) -> np.ndarray:
-    """`[2, threads, tokens, 32]`: each thread's 32 rows of both, for as long as it takes to activate them."""
-    return scratch("gate and up", (MAX_THREADS, 2, round_up(tokens, 32), STEP)).swapaxes(0, 1)
+def gate_and_up(tokens: int, rows: int = STEP) -> np.ndarray:
+    """`[2, threads, tokens, rows]`: each thread's rows of both, for as long as it takes to activate them."""
+    return scratch("gate and up", (MAX_THREADS, 2, round_up(tokens, 32), rows)).swapaxes(0, 1)
 
 
-def _encoded(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix]) -> tuple[Wave, list[np.ndarray]]:
+def _arrangement(matrix: PanelMatrix, encoding: inputs.Encoding, tile: int) -> dict[str, Any]:
+    """To the bulk kernel's input, all the tokens are one tile."""
+    return {"steps": matrix.steps * STEP // encoding.columns, "tile": tile if encoding.columns == STEP else PADDED}
+
+
+def _encoded(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], in_bulk: bool) -> tuple[Wave, list[np.ndarray]]:
     """The wave that encodes x once for each encoding that the matrices need, and each matrix's input."""
     buffers: dict[inputs.Encoding, np.ndarray] = {}
+    calls = []
     for matrix in matrices:
-        if matrix.encoding not in buffers:
-            buffers[matrix.encoding] = matrix.encoded(f"input {len(buffers)}", len(x))
-    shared = {"x": x, "token_step": x.strides[0], "steps": matrices[0].steps, "tile": tile}
-    calls = [KernelCall(inputs.encode_rows, encoding, shared | {"out": out}) for encoding, out in buffers.items()]
-    return Wave(PADDED, calls), [buffers[matrix.encoding] for matrix in matrices]
+        if (encoding := matrix.encoding_for(in_bulk)) not in buffers:
+            buffers[encoding] = out = matrix.encoded(f"input {len(buffers)}", len(x))
+            arguments = {"x": x, "token_step": x.strides[0], "out": out} | _arrangement(matrix, encoding, tile)
+            calls.append(KernelCall(inputs.encode_rows, encoding, arguments))
+    return Wave(PADDED, calls), [buffers[matrix.encoding_for(in_bulk)] for matrix in matrices]
 
 
-def product_waves(x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], outs: Sequence[np.ndarray]) -> list[Wave]:
+def product_waves(
+    x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], outs: Sequence[np.ndarray], in_bulk: bool = False
+) -> list[Wave]:
     """x: float32 `[room for tokens, padded columns]`, times each matrix."""
-    encode, encoded = _encoded(x, tile, matrices)
+    encode, encoded = _encoded(x, tile, matrices, in_bulk)
     operands = zip(matrices, encoded, outs, strict=True)
-    return [encode, *(Wave(matrix.tasks, [matrix.product(source, tile, out)]) for matrix, source, out in operands)]
+    return [encode, *(Wave(m.tasks, [m.product(source, tile, out, in_bulk)]) for m, source, out in operands)]
 
 
 def block_waves(
-    x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], activation: str, out: np.ndarray
+    x: np.ndarray, tile: int, matrices: Sequence[PanelMatrix], activation: str, out: np.ndarray, in_bulk: bool = False
 ) -> list[Wave]:
-    """The whole block. Each 32 rows of gate and up become a step of down's input while they are still in cache."""
+    """The whole block. A task's rows of gate and up become a step of down's input while they are still in cache."""
     gate, up, down = matrices
-    encode, (gate_input, up_input) = _encoded(x, tile, (gate, up))
-    (gated, upped), hidden = gate_and_up(len(x)), down.encoded("hidden", len(x))
-    sizes = {"thread_stride": gated.strides[0], "steps": down.steps, "tokens": PADDED, "tile": tile}
+    encode, (gate_input, up_input) = _encoded(x, tile, (gate, up), in_bulk)
+    encoding, hidden = down.encoding_for(in_bulk), down.encoded("hidden", len(x))
+    (gated, upped), sizes = gate_and_up(len(x), encoding.columns), _arrangement(down, encoding, tile)
+    halves = {"gate": gated, "up": upped, "thread_stride": gated.strides[0]}
     fused = [
-        gate.product(gate_input, tile, gated),
-        up.product(up_input, tile, upped),
+        gate.product(gate_input, tile, gated, in_bulk),
+        up.product(up_input, tile, upped, in_bulk),
         KernelCall(
-            inputs.encode_gated,
-            (down.encoding, ACTIVATIONS[activation]),
-            {"gate": gated, "up": upped, "out": hidden} | sizes,
+            inputs.encode_gated, (encoding, ACTIVATIONS[activation]), halves | sizes | {"out": hidden, "tokens": PADDED}
         ),
     ]
-    return [encode, Wave(gate.tasks, fused), Wave(down.tasks, [down.product(hidden, tile, out)])]
+    return [encode, Wave(sizes["steps"], fused), Wave(down.tasks, [down.product(hidden, tile, out, in_bulk)])]

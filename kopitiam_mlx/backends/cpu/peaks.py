@@ -6,20 +6,21 @@ from ...formats.form import Coded
 from ...jit.vectors import F32, I32, Address, Code, Value
 from ...support.threads import thread_count
 from .instruction_sets import InstructionSet
-from .kernels.products import STREAM_AHEAD
 from .runtime.memory import CACHE_LINE, aligned_zeros, weight_memory
 from .runtime.programs import KernelCall, Program, Wave
 
 _TASK_BYTES = 1 << 18
+_AHEAD = 6144
 _REPEATS = 20_000
 
 
-def read_memory(code: Code, streams: int, task: Value, thread: Value, *, data: Address, out: Address) -> None:
+def read_memory(code: Code, spec: tuple[int, int], task: Value, thread: Value, *, data: Address, out: Address) -> None:
+    streams, level = spec
     total, length = code.zeros(CACHE_LINE // 4, I32), _TASK_BYTES // streams
     with code.range(length, step=CACHE_LINE) as offset:
         for stream in range(streams):
             line = data + (task * _TASK_BYTES + offset + stream * length)
-            (line + STREAM_AHEAD).prefetch()
+            (line + _AHEAD).prefetch(level)
             total.value |= line.load(I32, CACHE_LINE // 4)
     (out + task * CACHE_LINE).store(total.value)
 
@@ -54,7 +55,7 @@ def reading_programs(size: int) -> tuple[list[Program], int]:
     tasks = size // _TASK_BYTES
     data, out = weight_memory((tasks * _TASK_BYTES,), np.uint8), aligned_zeros((tasks * CACHE_LINE,), np.uint8)
     data[:] = 1  # Untouched pages would all be the same page.
-    calls = [KernelCall(read_memory, streams, {"data": data, "out": out}) for streams in (1, 2, 4)]
+    calls = [KernelCall(read_memory, (n, level), {"data": data, "out": out}) for n in (1, 2, 4) for level in (1, 2)]
     return [Program([Wave(tasks, [call])]) for call in calls], data.nbytes
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from ...graph import tracing
 from ...support.arithmetic import ceil_div, round_up
 from .kernels.inputs import convert_rows
-from .linear import MAX_TOKENS, PanelMatrix, best_tile, block_waves, product_waves, tile_counts
+from .linear import BULK_FROM, MAX_TOKENS, PanelMatrix, best_tile, block_waves, product_waves, tile_counts
 from .panels import STEP
 from .runtime.bridge import row_bytes, to_numpy, without_gradient
 from .runtime.memory import scratch
@@ -57,13 +57,15 @@ class RowFunction:
 
     def _prepare(self, tokens: int, dtype: np.dtype) -> _Prepared:
         first, last = self.matrices[0], self.matrices[-1]
-        tile = best_tile(tokens, min(matrix.max_tile for matrix in self.matrices))
+        in_bulk = tokens >= BULK_FROM and any(matrix.has_bulk for matrix in self.matrices)
+        largest = min(matrix.max_tile for matrix in self.matrices)
+        tile = largest if in_bulk else best_tile(tokens, largest)
         padded = round_up(tokens, tile)
         x, out = scratch("x", (padded, first.steps * STEP)), scratch("out", (padded, last.tasks * STEP))
         if self.activation:
-            waves = block_waves(x, tile, self.matrices, self.activation, out)
+            waves = block_waves(x, tile, self.matrices, self.activation, out, in_bulk)
         else:
-            waves = product_waves(x, tile, self.matrices, [out])
+            waves = product_waves(x, tile, self.matrices, [out], in_bulk)
 
         def converting(source: np.ndarray, target: np.ndarray) -> Wave:
             spec = first.layout.isa, source.dtype.name, target.dtype.name

@@ -1,20 +1,15 @@
 """Ranking the correct candidates for each shape, type and band of lengths, and remembering that on disk."""
 
 import bisect
-import contextlib
 import functools
-import hashlib
-import json
-import os
 import threading
 import time
-from pathlib import Path
 
 import mlx.core as mx
 
 from ...support import host
 from ...support.capacity import gpu_can_spare
-from ...support.storage import write_atomically
+from ...support.storage import Remembered
 from ..base import dtype_name
 from ..mlx.operations import SORTED_FROM, Stage
 from . import checks, kernels
@@ -61,7 +56,7 @@ class Chooser:
             return candidate
 
     def _recalled(self, key: str, stage: Stage, tokens: int) -> list[Candidate]:
-        saved, usable = self._read().get(key), fitting(stage, tokens)
+        saved, usable = self.remembered.read().get(key), fitting(stage, tokens)
         names = saved if isinstance(saved, list) else []
         return [candidate for name in names for candidate in usable if candidate.name == name]
 
@@ -76,27 +71,14 @@ class Chooser:
             ranking = _fastest_first(
                 [c for c in fitting(stage, tokens) if checks.passes(c, stage, tokens)], stage, tokens
             )
-            self._write(self._read() | {key: [candidate.name for candidate in ranking]})
+            self.remembered.add(key, [candidate.name for candidate in ranking])
         self._last_use = time.perf_counter()
         self._spent += self._last_use - start
         return ranking
 
     @functools.cached_property
-    def path(self) -> Path:
-        identity = f"{host.current.metal} {mx.__version__} {kernels.source_digest()}"  # type: ignore[attr-defined]
-        folder = os.environ.get("KOPITIAM_CACHE") or Path.home() / "Library" / "Caches" / "kopitiam-mlx"
-        return Path(folder) / f"choices-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
-
-    def _read(self) -> dict[str, object]:
-        try:
-            return dict(json.loads(self.path.read_bytes()))
-        except (OSError, ValueError, TypeError, RecursionError):
-            return {}
-
-    def _write(self, choices: dict[str, object]) -> None:
-        with contextlib.suppress(OSError):
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self.path, json.dumps(choices, indent=1))
+    def remembered(self) -> Remembered:
+        return Remembered("choices", f"{host.current.metal} {mx.__version__} {kernels.source_digest()}")  # type: ignore[attr-defined]
 
 
 def _fastest_first(candidates: list[Candidate], stage: Stage, tokens: int) -> list[Candidate]:

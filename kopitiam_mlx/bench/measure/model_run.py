@@ -45,7 +45,7 @@ class _Ours:
         model = build_model(description, backend)
         self._stepper, self._description = stepper_for(model), description
         self._sequence = self._stepper.new_sequence()
-        self._scheduler = Scheduler(self._stepper, budget_for(model, self._stepper), 1)
+        self._scheduler = Scheduler(self._stepper, budget_for(model, self._stepper), 1, speculates=False)
 
     def extend(self, ids: list[int]) -> Any:
         return self._stepper.extend(self._sequence, ids)

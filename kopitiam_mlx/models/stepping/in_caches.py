@@ -1,7 +1,7 @@
 """Sequences on mlx-lm's caches. A batch of those is padded to its longest, so only similar lengths share one."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -9,6 +9,7 @@ import numpy as np
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 
 from ...support.arithmetic import round_up
+from ..logits import Logits
 from .base import Output, Stepper
 
 MOST_PADDED = 2  # A batch's caches may take this many times what its sequences would alone.
@@ -24,6 +25,8 @@ def _settle(caches: Sequence[Any]) -> None:
 
 
 class CacheSequence:
+    carried: Any = None
+
     def __init__(self, model: Any) -> None:
         self._model, self._caches = model, _fresh_caches(model)
         self.length, self.marks = 0, dict[int, dict[int, Any]]()
@@ -46,6 +49,9 @@ class CacheSequence:
     def mark(self) -> None:
         overwritten = {index: cache for index, cache in enumerate(self.caches) if type(cache) is not KVCache}
         self.marks[self.length] = copy.deepcopy(overwritten)
+
+    def keep_marks(self, lengths: Collection[int]) -> None:
+        self.marks = {at: mark for at, mark in self.marks.items() if at in lengths}
 
     def nearest(self, length: int) -> int:
         caches = self.batch.caches if self.batch else self._caches
@@ -73,7 +79,6 @@ class CacheSequence:
         twin = copy.copy(self)
         twin.hold(copy.deepcopy(self.caches))
         twin.go_back_to(length)
-        twin.marks = dict(twin.marks)
         for cache in twin.caches:
             if type(cache) is KVCache and length:
                 cache.keys, cache.values = map(mx.contiguous, cache.keys_and_values())
@@ -102,9 +107,10 @@ class CacheStepper(Stepper[CacheSequence]):
     chunk = 512
 
     def __init__(self, model: Any) -> None:
+        super().__init__(model)
         self._model, self.is_lazy = model, model.runner.is_lazy
         # One token's graph gives the caches' shapes, and is never evaluated.
-        model.runner.call(model, mx.zeros((1, 1), mx.uint32), caches := _fresh_caches(model), None)
+        self._call(mx.zeros((1, 1), mx.uint32), caches := _fresh_caches(model), mx.zeros((1, self.carried_width)))
         self._token_bytes, self._recurrent_bytes, self._windows = 0, 0, list[tuple[int, int]]()
         for cache in (cache for cache in caches if not cache.empty()):
             if type(cache) is KVCache:
@@ -113,6 +119,12 @@ class CacheStepper(Stepper[CacheSequence]):
                 self._windows.append((cache.max_size, cache.nbytes // cache.keys.shape[2]))
             else:
                 self._recurrent_bytes += cache.nbytes
+        self.rewinds_drafts = not self.mark_bytes(1)
+
+    def _call(self, ids: mx.array, caches: list[Any], carried: Any) -> Logits:
+        if self.carried_width:
+            self._model.runner.carry(self._model, mx.array(carried)[None])
+        return self._model.runner.call(self._model, ids, caches, None, is_trusted=True)
 
     def new_sequence(self) -> CacheSequence:
         return CacheSequence(self._model)
@@ -128,7 +140,7 @@ class CacheStepper(Stepper[CacheSequence]):
         results = []
         for sequence, ids in pieces:
             sequence.rest()
-            logits = self._model.runner.call(self._model, mx.array([ids], mx.uint32), sequence.caches, None)
+            logits = self._call(mx.array([ids], mx.uint32), sequence.caches, sequence.carried)
             sequence.length += len(ids)
             if output:
                 results.append(self._result(logits[:, :, :] if output == "logits" else logits.rows)[0])
@@ -136,22 +148,32 @@ class CacheStepper(Stepper[CacheSequence]):
             mx.clear_cache()
         return results
 
-    def advance(self, pieces: Sequence[tuple[CacheSequence, Any]], spare_bytes: int = 0) -> list[Any]:
-        given, results = dict(pieces), {}
-        for members in self._groups(list(given), spare_bytes):
+    def advance(
+        self, pieces: Sequence[tuple[CacheSequence, Any, int]], spare_bytes: int = 0, hidden: Any = None
+    ) -> list[Any]:
+        given, results, states = (
+            {sequence: (mx.array(ids, mx.uint32), wanted) for sequence, ids, wanted in pieces},
+            {},
+            {},
+        )
+        single = [sequence for sequence, (ids, _) in given.items() if len(ids) == 1 and not self.carried_width]
+        for members in (*self._groups(single, spare_bytes), *([each] for each in given if each not in single)):
+            (ids, wanted), first = given[members[0]], members[0]
             if len(members) == 1:
-                members[0].rest()
-                ids, caches = mx.array(given[members[0]], mx.uint32)[None], members[0].caches
+                first.rest()
+                ids, caches = ids[None], first.caches
             else:
-                batch = members[0].batch
-                batch = batch if batch and batch.members == members else _Batch(members)
-                ids, caches = mx.stack([mx.array(given[member], mx.uint32) for member in members]), batch.caches
-            logits = self._result(self._model.runner.call(self._model, ids, caches, None)[:, :, :])
+                batch = first.batch if first.batch and first.batch.members == members else _Batch(members)
+                ids, caches = mx.stack([given[member][0] for member in members]), batch.caches
+            output = self._call(ids, caches, first.carried)
+            logits = self._result(output[:, slice(-wanted, None) if wanted < ids.shape[1] else slice(None), :])
             if self.is_lazy:
                 mx.async_eval(logits)
             for index, member in enumerate(members):
                 member.length += ids.shape[1]
-                results[member] = logits[index]
+                results[member], states[member] = logits[index], hidden is None or self._result(output.rows[index])
+        if hidden is not None:
+            hidden += (states[sequence] for sequence in given)
         return [results[sequence] for sequence in given]
 
     def _result(self, values: mx.array) -> Any:
@@ -169,4 +191,4 @@ class CacheStepper(Stepper[CacheSequence]):
                 group, alone = [], 0
             widest, alone = widest if group else own, alone + own
             group.append(sequence)
-        yield group
+        yield from [group] * bool(group)

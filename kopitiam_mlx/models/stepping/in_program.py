@@ -1,7 +1,7 @@
 """Sequences on the CPU's program. Each has its own memory, and a step takes any mix of them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,12 @@ import numpy as np
 from ...backends.cpu.linear import MAX_TOKENS
 from ...backends.cpu.lowering import Advance, LoweredModel
 from ...backends.cpu.lowering.state import SequenceState
-from .base import Output, Stepper
-
-LONGEST_DRAFT = 32  # tokens that a window can go back by without a mark
+from .base import LONGEST_DRAFT, Output, Stepper
 
 
 class ProgramSequence:
+    carried: Any = None
+
     def __init__(self, state: SequenceState, ids: list[int], is_long: bool = False) -> None:
         self.state, self.ids, self.is_long, self.prompt_length = state, ids, is_long, 0
         self.mark, self.nearest = state.mark, state.nearest
@@ -24,8 +24,11 @@ class ProgramSequence:
         return self.state.length
 
     @property
-    def marks(self) -> dict[int, Any]:
+    def marks(self) -> Collection[int]:
         return self.state.marks
+
+    def keep_marks(self, lengths: Collection[int]) -> None:
+        self.state.marks = {at: mark for at, mark in self.state.marks.items() if at in lengths}
 
     def go_back_to(self, length: int) -> None:
         self.state.go_back_to(length)
@@ -41,12 +44,16 @@ class ProgramSequence:
     def rest(self) -> None: ...
 
 
-class ProgramStepper(Stepper[ProgramSequence]):  # type: ignore[type-var]
+class ProgramStepper(Stepper[ProgramSequence]):
     chunk = MAX_TOKENS
 
-    def __init__(self, lowered: LoweredModel, short_range: int | None) -> None:
-        self._lowered, self._short_range = lowered, short_range
-        self._empty = lowered.new_state(LONGEST_DRAFT)
+    def __init__(self, model: Any, lowered: LoweredModel) -> None:
+        super().__init__(model)
+        self._lowered, self._empty = lowered, lowered.new_state(LONGEST_DRAFT)
+        self.rewinds_drafts = not lowered.body.memories
+
+    def prepare(self, with_hidden: bool = False) -> None:
+        self._lowered.prepare(with_hidden)
 
     def new_sequence(self) -> ProgramSequence:
         return ProgramSequence(self._lowered.new_state(LONGEST_DRAFT), [])
@@ -58,19 +65,32 @@ class ProgramStepper(Stepper[ProgramSequence]):  # type: ignore[type-var]
         return self._empty.bytes_for(length, overwritten=True)
 
     def read(self, pieces: Sequence[tuple[ProgramSequence, Sequence[int]]], output: Output | None = None) -> list[Any]:
-        rows = self._lowered.rows([self._next(sequence, ids, len(ids) * bool(output)) for sequence, ids in pieces])
+        rows = self._lowered.rows(
+            [self._next(sequence, ids, len(ids) * bool(output)) for sequence, ids in pieces], True
+        )
         if not output:
             return []
-        rows = (self._lowered.head if output == "logits" else self._lowered.final_norm).apply(rows)
-        return np.split(rows, list(itertools.accumulate(len(ids) for _, ids in pieces[:-1])))
+        rows = (self._lowered.head if output == "logits" else self._lowered.final_norm).apply(rows, True)
+        return _parted(rows, [len(ids) for _, ids in pieces])
 
-    def advance(self, pieces: Sequence[tuple[ProgramSequence, Any]], spare_bytes: int = 0) -> list[Any]:
-        return self._lowered.step([self._next(sequence, ids, len(ids)) for sequence, ids in pieces])
+    def advance(
+        self, pieces: Sequence[tuple[ProgramSequence, Any, int]], spare_bytes: int = 0, hidden: Any = None
+    ) -> list[Any]:
+        if hidden is None:
+            return self._lowered.step([self._next(*piece) for piece in pieces])
+        rows = self._lowered.rows([self._next(sequence, ids, len(ids)) for sequence, ids, _ in pieces], False)
+        hidden += _parted(self._lowered.final_norm.apply(rows), [len(ids) for _, ids, _ in pieces])
+        wanted = [own[-count:] for own, (*_, count) in zip(hidden, pieces, strict=True)]
+        return _parted(self._lowered.output.apply(np.concatenate(wanted)), list(map(len, wanted)))
 
     def _next(self, sequence: ProgramSequence, ids: Sequence[int], wanted: int) -> Advance:
-        sequence.ids += ids
-        is_long = bool(self._short_range and max(len(sequence.ids), sequence.prompt_length) > self._short_range)
+        sequence.ids.extend(ids)
+        is_long = bool(self.short_range and max(len(sequence.ids), sequence.prompt_length) > self.short_range)
         if is_long != sequence.is_long:  # Every key depends on LongRoPE's factors.
             sequence.state.go_back_to(0)
             ids, sequence.is_long = sequence.ids, is_long
-        return Advance(sequence.state, ids, wanted, is_long)
+        return Advance(sequence.state, ids, wanted, is_long, sequence.carried)
+
+
+def _parted(rows: np.ndarray, counts: list[int]) -> list[np.ndarray]:
+    return np.split(rows, list(itertools.accumulate(counts[:-1])))

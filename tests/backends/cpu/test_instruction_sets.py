@@ -64,6 +64,26 @@ def test_the_largest_codes_and_inputs_do_not_saturate(isa, name, byte):
     assert worst_error(cpu.CpuLinear(matrix)(mx.array(x)), km.reference.linear(x.astype(float), matrix)) < 1e-4
 
 
+@pytest.mark.parametrize("name", [name for name, stored in FORMATS.items() if stored.block_weights == 256])
+def test_widened_weights_are_within_rounding_of_the_real_ones(isa, name):
+    """The inputs pick out single weights. A step of rounding is under a 126th of what a block could hold."""
+    matrix = random_matrix(name, (45, 512))
+    wanted = km.reference.dequantize(matrix).T[::3]
+    found = np.array(cpu.CpuLinear(matrix)(mx.array(np.eye(512, dtype=np.float32)[::3])))
+    peaks = np.abs(km.reference.dequantize(matrix)).reshape(45, 2, 256).max(axis=-1).T.repeat(256, axis=0)[::3]
+    assert (np.abs(found - wanted) <= 1.5 * peaks / 126).all()
+    assert abs(((found - wanted) / peaks).mean()) < 0.05 / 126
+    assert (np.abs(found - wanted).max() > 1e-4 * peaks.min()) == instruction_sets.chosen().has_dot or "TQ" in name
+
+
+def test_a_long_input_is_right_in_any_mix_of_types_and_keeps_nan_to_its_row(isa):
+    for types in (("Q4_K", "Q4_K", "Q6_K"), ("Q5_0", "IQ4_XS", "Q2_K"), ("Q3_K", "F16", "Q8_0")):
+        block, x = km.GatedMLP(random_block(types, 256, 512), "cpu"), normal(40, 256)
+        assert_right(block, x)
+        x[7, 3] = float("nan")
+        assert np.flatnonzero(~np.isfinite(block(x)).all(axis=1)).tolist() == [7]
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 5, 11, 33])
 def test_the_block_is_right_at_every_tile_size(isa, tokens):
     assert_right(km.GatedMLP(random_block(("Q4_0", "Q4_1", "Q6_K"), 96, 256, "gelu"), "cpu"), normal(tokens, 96))
@@ -81,7 +101,9 @@ def test_rows_are_looked_up(isa):
 def test_a_whole_model_is_right(isa, tmp_path, monkeypatch):
     path = write_tiny(tmp_path, "gemma3")
     monkeypatch.setattr(Body, "_keep", lambda *_: [])  # Its caches' addresses mean nothing under the emulator.
-    assert worst_error(km.load(path, dtype="float16", backend="cpu")[0](IDS), reference_logits(path)) < 3e-3
+    model, wanted = km.load(path, dtype="float16", backend="cpu")[0], reference_logits(path)
+    for length in (40, 12):  # each kind of attention
+        assert worst_error(model(IDS[:, :length]), wanted[:, :length]) < 3e-3
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends.cpu import linear
+from kopitiam_mlx.backends.cpu import instruction_sets, linear, prefetching
 from kopitiam_mlx.support.threads import thread_count
 
 from ...builders import DTYPES, REAL_LAYER, assert_right, normal, python, random_block
@@ -24,13 +24,14 @@ def real_result(tokens):
     return np.array(km.GatedMLP.from_gguf(REAL_LAYER, backend="cpu")(normal(tokens, 576)))
 
 
-def test_results_do_not_depend_on_threads_or_on_other_rows():
+def test_results_do_not_depend_on_threads_or_on_other_rows_that_get_the_same_kernel():
     results = []
     for threads in (1, 2, 7, 3):
         km.set_threads(threads)
         results.append(real_result(250))
     assert all(np.array_equal(result, results[0]) for result in results)
-    assert np.array_equal(real_result(5), results[0][:5])
+    assert np.array_equal(real_result(linear.BULK_FROM), results[0][: linear.BULK_FROM])
+    assert np.array_equal(real_result(5), real_result(linear.BULK_FROM - 1)[:5])
 
 
 def test_calls_from_several_threads_are_safe():
@@ -118,3 +119,20 @@ _CacheLocator.ensure_cache_path = refuse
 """
     finished = python("-c", refuse + RUN_REAL_LAYER)
     assert (finished.returncode, finished.stderr.count("compiling kernels")) == (0, 1)
+
+
+def test_prefetching_is_timed_once_for_a_cpu_and_changes_no_result(monkeypatch):
+    monkeypatch.setattr(prefetching, "MOST_TIMED_BYTES", 1 << 20)
+    block, x, isa = km.GatedMLP(random_block("Q4_K", 256, 512), "cpu"), normal(1, 256), instruction_sets.chosen()
+    results, before = [], linear.streaming.copy()
+    first = prefetching.chosen.__wrapped__(isa, 2)
+    for linear.streaming[:] in (*prefetching.CHOICES, before):
+        results.append(block(x).tolist())
+    assert all(result == results[0] for result in results)
+    monkeypatch.setattr(prefetching, "_times", None)
+    assert prefetching.chosen.__wrapped__(isa, 2) == first
+    monkeypatch.setattr(prefetching, "cpu_identity", lambda: "another CPU")
+    monkeypatch.setattr(
+        prefetching, "_times", lambda isa: {choice: 2 - (choice == (2, 3072)) for choice in prefetching.CHOICES}
+    )
+    assert prefetching.chosen.__wrapped__(isa, 2) == (2, 3072)

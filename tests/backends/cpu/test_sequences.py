@@ -1,5 +1,8 @@
 """Sequences of any lengths in one step, and their states."""
 
+import itertools
+
+import mlx.core as mx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -46,12 +49,12 @@ def test_sequences_of_different_lengths_share_a_step(name):
 
 def test_other_lengths_and_batches_need_no_trace_and_no_compile(monkeypatch):
     program = lowered("qwen3moe")[1]
-    for length in range(1, 2 * program.body.largest_tile + 1):  # each tile size, and both widths of attention
-        alone(program, some_ids(length))
+    program.prepare()
     monkeypatch.setattr(tracing, "_exported", None)
     kernels = compiled.cache_info().currsize
     for lengths in ([37], [500], [1] * 7, [3, 90, 1], [1] * 300):
-        program.step([(program.new_state(), some_ids(length)) for length in lengths])
+        for in_bulk in (False, True):
+            program.step([(program.new_state(), some_ids(length)) for length in lengths], in_bulk)
     assert compiled.cache_info().currsize == kernels
 
 
@@ -89,3 +92,19 @@ def test_a_windowed_layer_keeps_its_window_and_the_longest_draft(windowed):
     )
     state.go_back_to(0)
     assert np.array_equal(windowed.step([(state, [5])])[0], alone(windowed, [5]))
+
+
+@pytest.mark.parametrize("in_bulk", [False, True])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt-oss", "deepseek2", "llama4", "qwen35"])
+def test_either_kind_of_kernel_gives_a_row_the_same_bits_however_a_sequence_is_cut(name, in_bulk):
+    (_, program), ids = lowered(name), some_ids(420)
+    plain = km.load(oracle(name)[0], dtype="float32", backend="mlx")[0]
+
+    def logits(*cuts, beside=()):
+        state, spans = program.new_state(DRAFT), itertools.pairwise([0, *cuts, len(ids)])
+        steps = ([(program.new_state(), beside, 0)] * bool(beside) + [(state, ids[a:b], b - a)] for a, b in spans)
+        return np.concatenate([program.step(step, in_bulk)[-1] for step in steps])
+
+    whole = logits()
+    assert worst_error(whole, plain(mx.array([ids]))[0]) < ORACLE_LOGITS
+    assert np.array_equal(whole, logits(1, 2, 127, 129, 300, 383, 384, 419, beside=[4, 5, 6]))

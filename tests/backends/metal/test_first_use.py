@@ -88,21 +88,21 @@ def test_choices_are_remembered_but_checks_are_not(gpu, monkeypatch):
 
 @pytest.mark.parametrize("change", ["chip", "mlx", "source"])
 def test_another_chip_version_or_source_has_its_own_choices(gpu, monkeypatch, change):
-    before = choice.Chooser().path
+    before = choice.Chooser().remembered.path
     target = {
         "chip": (host, "current", macs.M5()),
         "mlx": (mx, "__version__", "9"),
         "source": (kernels, "source_digest", str),
     }
     monkeypatch.setattr(*target[change])
-    assert choice.Chooser().path != before
+    assert choice.Chooser().remembered.path != before
 
 
 @pytest.mark.parametrize("damage", [b"\xff{", b"[1]", b"null", "wrong names", "unwritable"])
 def test_a_bad_cache_does_no_harm(gpu, monkeypatch, damage):
     time_as(monkeypatch, matvec=1, stock=2)
     run_block()
-    path = choice.chooser.path
+    path = choice.chooser.remembered.path
     if damage == "unwritable":
         path.unlink()
         path.mkdir()
@@ -139,7 +139,7 @@ def test_past_the_budget_a_stage_takes_the_best_default_untimed(gpu, monkeypatch
     block = run_block(types, tokens, dtype)
     assert list(choice.chooser.choices.values()) == [gated, down]
     assert not any(mx.float32 in linear.packed.kept_affine for linear in (block.gate_proj, block.down_proj))
-    assert not choice.chooser.path.exists()
+    assert not choice.chooser.remembered.path.exists()
 
 
 def test_a_models_one_token_stages_are_timed_before_its_prompt(kernels_win, tmp_path):

@@ -1,4 +1,4 @@
-"""Causal attention over a cache, with a vector's lanes as queries, so that softmax needs no work across lanes."""
+"""Attention for a prompt's many tokens. A vector's lanes are queries, so that softmax needs no work across lanes."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,6 @@ class Heads(NamedTuple):
     queries: int
     keys: Stored
     values: Stored
-    lanes: int  # One task takes this many of the (token, head) pairs that share a key head.
     is_chunked: bool = False
     cap: float | None = None
     has_sinks: bool = False
@@ -25,9 +24,30 @@ class Heads(NamedTuple):
     def group(self) -> int:
         return self.queries // self.keys.heads
 
+    @property
+    def lanes(self) -> int:
+        """One task takes this many of the (token, head) pairs that share a key head."""
+        return self.keys.isa.panel_rows
+
+    def capped(self, score: Value) -> Value:
+        return tanh(score * (1 / self.cap)) * self.cap if self.cap else score
+
     def tiles(self, length: Value | int) -> Value | int:
         """The tasks for each key head of a sequence."""
         return (length * self.group + self.lanes - 1) // self.lanes
+
+
+def earliest(heads: Heads, position: Value, window: Value, seen_from: Value) -> Value:
+    """The first position that a token sees."""
+    width, origin = window.to(position.element), seen_from.to(position.element)
+    back = (position - origin).at_least(0) % width if heads.is_chunked else width - 1
+    return (position - back).at_least(origin)
+
+
+def shares_of(score: Value, peak: Value) -> Value:
+    """Shares too small to matter become zero, which also keeps slow subnormal numbers out of the sums."""
+    share = (score > (peak - 60.0).at_least(MASKED)).where(exp(score - peak), 0.0)
+    return score.fma(0.0, share)  # A score that isn't finite must reach the logits.
 
 
 def attend(
@@ -77,12 +97,7 @@ def attend(
 
     last_seen = (code.constant(range(lanes), I32) + first.to(I32)) // heads.group + past.to(I32)
 
-    def earliest(position: Value) -> Value:
-        width, origin = window.to(position.element), seen_from.to(position.element)
-        back = (position - origin).at_least(0) % width if heads.is_chunked else width - 1
-        return (position - back).at_least(origin)
-
-    first_seen, start = earliest(last_seen), earliest(past + first // heads.group)
+    first_seen, start = (earliest(heads, at, window, seen_from) for at in (last_seen, past + first // heads.group))
     stop = past + (first + count - 1) // heads.group + 1
 
     rows = code.stack(KEY_BLOCK * max(size, heads.values.size) * 4)
@@ -94,7 +109,7 @@ def attend(
         fresh = new.as_word() + (key_head * room + first_token - past) * row_bytes
         lap = block // capacity * capacity
         with code.range(KEY_BLOCK) as row:
-            key = (block + row).at_most(stop - 1)
+            key = (block + row).at_least(start).at_most(stop - 1)
             slot = (key - lap < capacity).where(key - lap, key - lap - capacity)
             source = code.address((key < past).where(old + slot * row_bytes, fresh + key * row_bytes))
             for offset in range(0, row_bytes, CACHE_LINE):
@@ -109,7 +124,8 @@ def attend(
             scores.element(code.integer(0), lane).store(sink.load(F32))
         peak.value, weight.value = scores.start.load(F32, lanes), code.constant(1, F32, lanes)
     tile = 8 if isa.registers * isa.lanes >= 16 * lanes else 4
-    with code.range(stop, start, KEY_BLOCK) as block:
+    # Blocks start at fixed positions, so that where a prompt is cut changes nothing.
+    with code.range(stop, start // KEY_BLOCK * KEY_BLOCK, KEY_BLOCK) as block:
         widen_rows(heads.keys, key_caches, new_keys, block)
         earlier_peak = peak.value
         with code.range(KEY_BLOCK, step=tile) as row:
@@ -117,17 +133,14 @@ def attend(
             _accumulate(code, sums, transposed, rows + row * 4 * size, sum_stride=4 * size, term_stride=4)
             for index, total in enumerate(sums):
                 key = (block + row + index).to(I32)
-                score = tanh(total.value * (1 / heads.cap)) * heads.cap if heads.cap else total.value
+                score = heads.capped(total.value)
                 score = ((first_seen <= key) & (last_seen >= key)).where(score, MASKED)
                 scores.vector(row + index).store(score)
                 peak.value = peak.value.at_least(score)
         fade = exp(earlier_peak - peak.value)
         weight.value *= fade
         with code.range(KEY_BLOCK) as row:
-            score = scores.vector(row).load(F32, lanes)
-            # Shares too small to matter become zero, which also keeps slow subnormal numbers out of the sums.
-            share = (score > (peak.value - 60.0).at_least(MASKED)).where(exp(score - peak.value), 0.0)
-            share = score.fma(0.0, share)  # A score that isn't finite must reach the logits.
+            share = shares_of(scores.vector(row).load(F32, lanes), peak.value)
             scores.vector(row).store(share)
             weight.value += share
         widen_rows(heads.values, value_caches, new_values, block)

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 from ....formats.activations import Activation
 from ....formats.form import Dense
-from ....jit.vectors import F32, I8, I32, Address, Code, Value, exp, rounded
+from ....jit.vectors import F32, I8, I32, Address, Code, Value, concatenated, exp, rounded
 from ..instruction_sets import InstructionSet
 from ..panels import STEP, Layout
 
-SCALE_AT, SUMS_AT = STEP, STEP + 4
 _LEAST_PEAK = 0x04000000  # 2**-119 as bits: the smallest peak whose reciprocal, times 127, is finite
 
 
@@ -23,6 +22,7 @@ class Encoding:
     group: int = 0  # zero for dense weights
     offset: int = 0
     has_min: bool = False
+    columns: int = STEP  # in a step; more for the bulk kernel
 
     @classmethod
     def of(cls, layout: Layout) -> "Encoding":
@@ -30,8 +30,16 @@ class Encoding:
         return cls() if isinstance(form, Dense) else cls(form.group, layout.isa.offset(form), form.has_min)
 
     @property
+    def scale_at(self) -> int:
+        return self.columns
+
+    @property
+    def sums_at(self) -> int:
+        return self.columns + 4
+
+    @property
     def step_bytes(self) -> int:
-        return SUMS_AT + 4 * (STEP // self.group) if self.group else 4 * STEP
+        return self.sums_at + 4 * (self.columns // self.group) if self.group else 4 * self.columns
 
     def store(self, target: Address, values: Value) -> None:
         if not self.group:
@@ -42,10 +50,10 @@ class Encoding:
         scale = peak * (1 / 127)
         whole = rounded(values, 127.0 / peak)
         target.store(whole.to(I8))
-        (target + SCALE_AT).store(scale)
-        for index, group in enumerate(whole.split(STEP // self.group)):
+        (target + self.scale_at).store(scale)
+        for index, group in enumerate(whole.split(self.columns // self.group)):
             total = group.sum()
-            (target + (SUMS_AT + 4 * index)).store(total.to(F32) * scale if self.has_min else total * -self.offset)
+            (target + (self.sums_at + 4 * index)).store(total.to(F32) * scale if self.has_min else total * -self.offset)
 
 
 def convert_rows(
@@ -66,10 +74,10 @@ def convert_rows(
 
 
 def encode_row(encoding: Encoding, source: Address, out: Address, token: Value, steps: Value, tile: Value) -> None:
-    """source: `steps * 32` floats."""
-    first = token // tile * tile * steps + token % tile
+    """source: the floats of `steps` steps."""
+    first, width = token // tile * tile * steps + token % tile, encoding.columns
     with source.code.range(steps) as step:
-        encoding.store(out + (first + step * tile) * encoding.step_bytes, (source + step * (4 * STEP)).load(F32, STEP))
+        encoding.store(out + (first + step * tile) * encoding.step_bytes, (source + step * 4 * width).load(F32, width))
 
 
 def encode_rows(
@@ -101,11 +109,14 @@ def encode_gated(
     tokens: Value,
     tile: Value,
 ) -> None:
-    """One task for each step of the output. gate, up: this thread's float32 `[tokens, 32]`."""
+    """One task for each step of the output. gate, up: this thread's float32 `[tokens, columns of a step]`."""
     encoding, activation = spec
     with code.range(tokens, step=tile) as first, code.range(tile) as token:
-        at = thread * thread_stride + (first + token) * (4 * STEP)
-        hidden = _activated((gate + at).load(F32, STEP), (up + at).load(F32, STEP), activation)
+        at = thread * thread_stride + (first + token) * 4 * encoding.columns
+        places = (at + offset for offset in range(0, 4 * encoding.columns, 4 * STEP))
+        hidden = concatenated(
+            [_activated((gate + p).load(F32, STEP), (up + p).load(F32, STEP), activation) for p in places]
+        )
         encoding.store(out + (first * steps + step * tile + token) * encoding.step_bytes, hidden)
 
 

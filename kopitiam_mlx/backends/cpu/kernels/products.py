@@ -6,9 +6,9 @@ from ....jit.vectors import F32, I8, I32, Address, Code, Value, Variable
 from ..panels import STEP, Layout
 from ..runtime.memory import CACHE_LINE
 from .decoding import CodedRecord, dense_column
-from .inputs import SCALE_AT, SUMS_AT, Encoding
+from .inputs import Encoding
 
-STREAM_AHEAD = 6144  # Bytes. Enough to cover memory's latency at one core's share of its bandwidth.
+LEVEL, AHEAD = range(2)  # the words of `streaming`
 DENSE_UNROLL = 2
 
 
@@ -25,11 +25,13 @@ def product(
     x: Address,
     tiles: Value,
     out: Address,
+    task_rows: Value,
     task_stride: Value,
     thread_stride: Value,
     token_stride: Value,
     spare: Address,
     spare_stride: Value,
+    streaming: Address,
 ) -> None:
     """x is in the layout's `Encoding`. Strides say where, in bytes, the float32 results go.
 
@@ -46,15 +48,15 @@ def product(
                 first = x + (first_token * records + record * tile) * (layout.steps * step_bytes)
                 inputs = [first + token * step_bytes for token in range(tile)]
                 add_record(code, layout, panel + record * layout.record.itemsize, inputs, totals, prefetcher)
-            row_bias = (bias + (task * STEP + row) * 4).load(F32, rows)
+            row_bias = (bias + (task * task_rows + row) * 4).load(F32, rows)
             results = out + task * task_stride + thread * thread_stride + row * 4
             for token, total in enumerate(totals):
                 (results + (first_token + token) * token_stride).store(total.value.fma(scale, row_bias))
 
-    with code.range(STEP, step=rows) as row:
+    with code.range(task_rows, step=rows) as row:
         panel_bytes = records * stored.record.itemsize
-        panel = weights + (task * STEP + row) // rows * panel_bytes
-        prefetcher = _Prefetcher(code, panel, panel_bytes, tiles)
+        panel = weights + (task * task_rows + row) // rows * panel_bytes
+        prefetcher = _Prefetcher(streaming, panel, panel_bytes, tiles)
         if not (expanded := stored.expanded):
             multiply(stored, panel, row, prefetcher)
         else:
@@ -71,15 +73,18 @@ def product(
 class _Prefetcher:
     """One tile streams its panel from memory. Several fetch the next panel, spread evenly over all their passes."""
 
-    def __init__(self, code: Code, panel: Address, panel_bytes: Value, tiles: Value) -> None:
-        self.start = panel + tiles.equals(1).where(code.integer(STREAM_AHEAD), panel_bytes)
+    def __init__(self, streaming: Address, panel: Address, panel_bytes: Value, tiles: Value) -> None:
+        code, self.level = panel.code, streaming.word(LEVEL)
+        self.start = panel + tiles.equals(1).where(streaming.word(AHEAD), panel_bytes)
         self.pace = code.integer(256) // tiles + (tiles > 1).to(tiles.element, False)  # in 256ths
         self.fetched = Variable(code, code.integer(0))
 
     def advance(self, size: int) -> None:
         at = self.start + (self.fetched.value >> 8)
-        for offset in range(0, size, CACHE_LINE):
-            (at + offset).prefetch()
+        for level, is_chosen in ((1, self.level < 2), (2, self.level >= 2)):
+            with at.code.when(is_chosen):
+                for offset in range(0, size, CACHE_LINE):
+                    (at + offset).prefetch(level)
         self.fetched.value += self.pace * size
 
 
@@ -104,13 +109,13 @@ def _add_coded_record(
         xs = [x + step * (len(inputs) * encoding.step_bytes) for x in inputs]
         for group in range(STEP // form.group):
             first = group * form.group
-            sums = [x + (SUMS_AT + 4 * group) for x in xs]
+            sums = [x + (encoding.sums_at + 4 * group) for x in xs]
             quads = [record.quad(step, column // 4) for column in range(first, first + form.group, 4)]
             starts = [at.load(I32).broadcast(rows) if encoding.offset else code.constant(0, I32, rows) for at in sums]
             dots = layout.isa.dots(starts, quads, [x + first for x in xs], form)
             scale = record.group_factor("scales", step, group)
             for x, dot, total in zip(xs, dots, totals, strict=True):
-                total.value = (dot.to(F32) * scale).fma((x + SCALE_AT).load(F32), total.value)
+                total.value = (dot.to(F32) * scale).fma((x + encoding.scale_at).load(F32), total.value)
             if form.has_min:
                 minimum = -record.group_factor("mins", step, group)
                 for at, total in zip(sums, totals, strict=True):

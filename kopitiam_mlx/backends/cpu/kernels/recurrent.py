@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....jit.compiler import Rest
-from ....jit.vectors import F32, Address, Code, Value, concatenated
+from ....jit.vectors import F32, Address, Code, Value, folded
 from .heads import ADDRESS, CACHE_WORDS, FIRST_TOKEN, LENGTH, PAST, REAL_UNTIL, SEEN_FROM, SEQUENCE_WORDS
 from .maps import LANES, row
 
@@ -93,7 +93,7 @@ def recur(
                     key = (keys + at).load(F32, lanes)
                     for line, total in enumerate(sums):
                         total.value = (block + (at + line * 4 * size)).load(F32, lanes).fma(key, total.value)
-                added -= _totals([total.value for total in sums]) * decay
+                added -= folded([total.value for total in sums], lanes, 1) * decay
             added *= rate
             sums, each = [code.zeros(lanes) for _ in range(together)], [added.lane(i) for i in range(together)]
             with code.range(4 * size, step=4 * lanes) as at:
@@ -102,14 +102,4 @@ def recur(
                     target = block + (at + line * 4 * size)
                     target.store(updated := key.fma(each[line], target.load(F32, lanes) * decay))
                     total.value = updated.fma(query, total.value)
-            (out + place).store(_totals([total.value for total in sums]))
-
-
-def _totals(vectors: list[Value]) -> Value:
-    """The sum of each vector, as one vector. Folding them together takes far fewer shuffles than one at a time."""
-    whole, run = concatenated(vectors), vectors[0].lanes
-    while run > 1:
-        run //= 2
-        low = [lane for lane in range(whole.lanes) if lane // run % 2 == 0]
-        whole = whole.pick(low) + whole.pick([lane + run for lane in low])
-    return whole
+            (out + place).store(folded([total.value for total in sums], lanes, 1))

@@ -112,6 +112,7 @@ def product(
     token_stride: Value,
     spare: Address,
     spare_stride: Value,
+    streaming: Address,
 ) -> None:
     """`products.product` for each group that there might be. `entries` has that kernel's address for each tile size."""
     with code.when(task // group_tasks < totals.word(GROUP_COUNT)):
@@ -125,6 +126,8 @@ def product(
             "tiles": group.word(TILES),
             "spare": spare,
             "spare_stride": spare_stride,
+            "streaming": streaming,
+            "task_rows": code.integer(STEP),
         }
         strides = {"task_stride": task_stride, "thread_stride": thread_stride, "token_stride": token_stride}
         entry = entries.word(group.word(TILE))

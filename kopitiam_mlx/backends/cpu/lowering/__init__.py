@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ....graph.fusing import body_and_head, fused
+from ....graph.fusing import body_and_head, from_node, fused
 from ....graph.nodes import Node, ancestors
 from ...base import check_ids
 from ..rows import chunks
 from ..runtime.programs import lock
 from .body import Body, Run
-from .section import Section
+from .section import Mode, Section
 from .state import SequenceState
 
 
@@ -24,6 +24,7 @@ class Advance(NamedTuple):
     ids: Sequence[int]
     wanted: int = 1  # the number of its last tokens whose logits are wanted
     is_long: bool = False  # for LongRoPE
+    carried: Any = None  # for a draft layer, a row for each id
 
 
 class LoweredModel:
@@ -36,21 +37,38 @@ class LoweredModel:
         self._head_graph = head
 
     @functools.cached_property
+    def _normed(self) -> Node:
+        return [node for node in ancestors([self._head_graph]) if node.operation == "product"][-1].inputs[0]
+
+    @functools.cached_property
     def final_norm(self) -> Section:
         """The head, up to what the output matrix takes."""
-        return Section([node for node in ancestors([self._head_graph]) if node.operation == "product"][-1].inputs[0])
+        return Section(self._normed)
+
+    @functools.cached_property
+    def output(self) -> Section:
+        """The rest of the head."""
+        return Section(from_node(self._head_graph, self._normed))
+
+    def prepare(self, with_hidden: bool = False) -> None:
+        """Compile now all that any step could need."""
+        with lock:
+            for section in (self.body, self.head, *((self.final_norm, self.output) if with_hidden else ())):
+                for tile in range(1, section.largest_tile + 1):
+                    section.program(Mode(tile, False))
+                section.program(Mode(section.largest_tile, True))
 
     def new_state(self, longest_draft: int | None = None) -> SequenceState:
         return SequenceState(self.body.stores, self.body.memories, longest_draft)
 
-    def step(self, advances: Sequence[Advance]) -> list[np.ndarray]:
+    def step(self, advances: Sequence[Advance], in_bulk: bool = False) -> list[np.ndarray]:
         """Advance sequences of any lengths together. Returns each one's logits, `[wanted, vocabulary]`."""
         advances = [Advance(*advance) for advance in advances]
-        logits = self.head.apply(self.rows(advances))
+        logits = self.head.apply(self.rows(advances, in_bulk), in_bulk)
         ends = list(itertools.accumulate(min(advance.wanted, len(advance.ids)) for advance in advances))
         return [logits[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
-    def rows(self, advances: Sequence[Advance]) -> np.ndarray:
+    def rows(self, advances: Sequence[Advance], in_bulk: bool) -> np.ndarray:
         """The same without the head: what it takes for each wanted token, end to end."""
         ids = [np.asarray(advance.ids, np.int64) for advance in advances]
         for advance, own in zip(advances, ids, strict=True):
@@ -67,11 +85,12 @@ class LoweredModel:
                     state.seen_from,
                     advances[number].is_long,
                     state.real_until,
+                    None if advances[number].carried is None else advances[number].carried[part],
                 )
                 for (number, part), state in zip(pieces, states, strict=True)
             ]
             with lock:
-                results = self.body.advance(runs)
+                results = self.body.advance(runs, in_bulk)
                 for (number, part), state, run in zip(pieces, states, runs, strict=True):
                     state.advance(len(run.ids))
                     wanted = results[max(len(ids[number]) - advances[number].wanted - part.start, 0) : len(run.ids)]

@@ -8,12 +8,12 @@ import numpy as np
 
 from ....graph.nodes import RECURRENT, Memory, Node, Rope, UnlowerableError, ancestors
 from ..instruction_sets import InstructionSet
-from ..kernels import heads, recurrent
+from ..kernels import heads, recurrent, split_attention
 from ..kernels.attention import Heads, attend
-from ..linear import MAX_TOKENS, PADDED, ROOM
+from ..linear import MAX_TOKENS, PADDED, ROOM, TOKENS
 from ..runtime.memory import scratch
 from ..runtime.programs import Count, KernelCall, Wave
-from .section import Section
+from .section import Mode, Section
 from .state import Store
 from .views import View
 
@@ -30,6 +30,7 @@ class Run(NamedTuple):
     seen_from: int  # A batch of mlx-lm's has padding before this.
     is_long: bool  # for LongRoPE
     real_until: int  # It may have padding from here on, too.
+    carried: np.ndarray | None
 
 
 class Body(Section):
@@ -58,31 +59,45 @@ class Body(Section):
         self._caches = np.ones((len(stores) + len(self.memories), MAX_TOKENS, heads.CACHE_WORDS), np.int64)
         self._factors: dict[Rope, np.ndarray] = {}
         self._lanes = isa.lanes
-        self._narrow_heads: dict[Heads, None] = {}
-        self._heads: dict[Heads, Heads] = {}  # the variant of each that this run uses
+        self._attentions: dict[tuple[Heads, int], None] = {}  # each kind, with its window
+        self._partials, self._split_counts = (
+            scratch("partial attention", (1 << 22,), np.uint8),
+            np.zeros(ROOM, np.int64),
+        )
         super().__init__(output)
         self._work.append(self._keep)
 
-    def advance(self, runs: Sequence[Run]) -> np.ndarray:
+    def advance(self, runs: Sequence[Run], in_bulk: bool) -> np.ndarray:
         """For up to MAX_TOKENS tokens in all. The result is scratch: hold the lock until it has been read."""
         lengths, tokens = [len(run.ids) for run in runs], 0
         for number, (run, length) in enumerate(zip(runs, lengths, strict=True)):
             self._ids[tokens : tokens + length] = run.ids
             self._sequences[number] = tokens, length, run.past, run.seen_from, run.real_until
             self._caches[:, number] = run.caches
+            if run.carried is not None:
+                self._input.array()[tokens : tokens + length, : run.carried.shape[1]] = run.carried
             tokens += length
         positions = np.array([run.past - run.seen_from + at for run in runs for at in range(len(run.ids))])
         is_long = np.array([run.is_long for run in runs]).repeat(lengths)
         for rope, factors in self._factors.items():
             _fill(factors[:tokens], rope, positions, is_long)
-        longest = max(lengths)  # A long run takes twice the lanes, which halves the times that it reads each key.
-        self._heads = {
-            h: h._replace(lanes=2 * h.lanes) if longest * h.group > h.lanes else h for h in self._narrow_heads
-        }
-        counts: dict[Hashable, int] = {h: h.keys.heads * sum(map(h.tiles, lengths)) for h in self._heads.values()}
-        return self.run(tokens, counts | {_SHARES_OF_SEQUENCES.name: len(runs)}, tuple(counts))
+        counts = self._bulk_tasks(lengths) if in_bulk else self._split_tasks(runs, tokens)
+        return self.run(tokens, in_bulk, counts | {_SHARES_OF_SEQUENCES.name: len(runs)})
 
-    def _keep(self, tile: int) -> list[Wave]:
+    def _bulk_tasks(self, lengths: list[int]) -> dict[Hashable, int]:
+        return {kind: kind[0].keys.heads * sum(map(kind[0].tiles, lengths)) for kind in self._attentions}
+
+    def _split_tasks(self, runs: Sequence[Run], tokens: int) -> dict[Hashable, int]:
+        counts: dict[Hashable, int] = {}
+        for own, window in self._attentions:
+            splits = [split_attention.split_count(run.past + len(run.ids), len(run.ids), window) for run in runs]
+            counts[own, window], counts[own, window, "most"] = own.keys.heads * sum(splits), max(splits)
+            if (size := tokens * max(splits) * split_attention.partial_bytes(own)) > self._partials.size:
+                self._partials = scratch("partial attention", (4 * size,), np.uint8)
+                self._programs.clear()
+        return counts
+
+    def _keep(self, mode: Mode) -> list[Wave]:
         """The last wave copies the new keys and values into each sequence's caches."""
         shared = {"room": ROOM, "sequences": self._sequences}
         calls = [
@@ -97,9 +112,12 @@ class Body(Section):
 
     def position(self, node: Node) -> None: ...
 
+    def carried(self, node: Node, token: None) -> View:
+        return self.input(node)
+
     def lookup(self, node: Node, token: None) -> View:
         out = self._result(node)
-        self._work.append(lambda tile: [Wave(PADDED, [node.setting.lookup(self._ids, out.array())])])
+        self._work.append(lambda mode: [Wave(PADDED, [node.setting.lookup(self._ids, out.array())])])
         return out
 
     def rope(self, node: Node, x: View, position: None) -> View:
@@ -119,29 +137,35 @@ class Body(Section):
 
     def attention(self, node: Node, queries: View, *_: None) -> View:
         keys, values = (self._numbers[source] for source in node.inputs[1:])
-        stored = self.stores[keys].stored
-        kind = node.setting.is_chunked, node.setting.cap, node.setting.sinks is not None
-        narrow = Heads(node.shape[1], stored, self.stores[values].stored, stored.isa.lanes, *kind)
-        self._narrow_heads[narrow] = None
+        setting = node.setting
+        kind = setting.is_chunked, setting.cap, setting.sinks is not None
+        own = Heads(node.shape[1], self.stores[keys].stored, self.stores[values].stored, *kind)
+        self._attentions[own, (window := min(setting.window or NO_WINDOW, NO_WINDOW))] = None
         queries, out = self.by_token(queries), self.use(View.new(node.shape), per_token=True)
 
-        def make(tile: int) -> list[Wave]:
+        def make(mode: Mode) -> list[Wave]:
             arguments = {
                 "queries": queries.array(),
                 "query_stride": queries.buffer.steps[0],
-                "out": out.array(),
-                "out_stride": out.buffer.steps[0],
                 "sequences": self._sequences,
                 "new_keys": self._new[keys],
                 "new_values": self._new[values],
                 "room": ROOM,
                 "key_caches": self._caches[keys],
                 "value_caches": self._caches[values],
-                "window": min(node.setting.window or NO_WINDOW, NO_WINDOW),
-                "scale": node.setting.scale,
-                "sinks": node.setting.sinks if narrow.has_sinks else 0,
+                "window": window,
+                "scale": setting.scale,
+                "sinks": setting.sinks if own.has_sinks else 0,
             }
-            return [Wave(Count(self._heads[narrow]), [KernelCall(attend, self._heads[narrow], arguments)])]
+            if mode.in_bulk:
+                arguments |= {"out": out.array(), "out_stride": out.buffer.steps[0]}
+                return [Wave(Count((own, window)), [KernelCall(attend, own, arguments)])]
+            arguments |= {"partials": self._partials, "most_splits": Count((own, window, "most"))}
+            arguments |= {"counts": self._split_counts, "tokens": TOKENS, "rows": out.words()}
+            return [
+                Wave(Count((own, window)), [KernelCall(split_attention.attend_split, own, arguments)]),
+                Wave(PADDED, [KernelCall(split_attention.merge_splits, own, arguments)]),
+            ]
 
         self.across_tokens(make)
         return out
@@ -160,7 +184,7 @@ class Body(Section):
         views = [self.use(View.new(node.shape), per_token=True), *map(self.by_token, inputs)]
         memories = self._caches[len(self.stores) + self.memories.index(node.setting[0])]
 
-        def make(tile: int) -> list[Wave]:
+        def make(mode: Mode) -> list[Wave]:
             rows = [word for view in views for word in view.words()]
             arguments = more | {"sequences": self._sequences, "memories": memories, "rows": rows}
             return [Wave(_SHARES_OF_SEQUENCES._replace(factor=shares), [KernelCall(kernel, spec, arguments)])]

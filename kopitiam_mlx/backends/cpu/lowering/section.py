@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,16 @@ from ..runtime.programs import Counts, KernelCall, Program, Wave, lock
 from .views import Buffer, View, allocate
 
 ACROSS_TOKENS = ("product", "block", "experts", "attention", *RECURRENT)  # These have waves of their own.
-MakeWaves = Callable[[int], list[Wave]]  # from the tile size, once the memory is allocated
+
+
+class Mode(NamedTuple):
+    """There is a program for each."""
+
+    tile: int
+    in_bulk: bool  # whether it has the kernels for a prompt's many tokens, which round differently
+
+
+MakeWaves = Callable[[Mode], list[Wave]]  # called once the memory is allocated
 
 
 class Section:
@@ -34,7 +43,7 @@ class Section:
         self._buffers: dict[Buffer, None] = {}
         self._work: list[MakeWaves] = []
         self._round = 0
-        self._programs: dict[Hashable, tuple[Program, list[Router]]] = {}
+        self._programs: dict[Mode, tuple[Program, list[Router]]] = {}
         self._routers: dict[tuple[int, int, int], Router] = {}
         for nodes in _rounds(output):
             self._lower_round(nodes)
@@ -42,23 +51,26 @@ class Section:
         allocate(list(self._buffers))
         self.largest_tile = min((matrix.max_tile for matrix in self.matrices), default=1)
 
-    def apply(self, rows: np.ndarray) -> np.ndarray:
+    def apply(self, rows: np.ndarray, in_bulk: bool = False) -> np.ndarray:
         """For a graph with an `input`: a result for each of any number of rows."""
         results = np.empty((len(rows), self._output.places.size), np.float32)
         for part in chunks(len(rows)):
             with lock:
                 given = self._input.array()
                 given[: len(rows[part]), : rows.shape[1]] = rows[part]
-                results[part] = self.run(len(rows[part]))
+                results[part] = self.run(len(rows[part]), in_bulk)
         return results
 
-    def run(self, tokens: int, counts: Counts | None = None, variant: Hashable = None) -> np.ndarray:
+    def program(self, mode: Mode) -> tuple[Program, list[Router]]:
+        if mode not in self._programs:
+            waves = _merged([wave for make in self._work for wave in make(mode)])
+            self._programs[mode] = Program(waves), [r for r in self._routers.values() if r.tile == mode.tile]
+        return self._programs[mode]
+
+    def run(self, tokens: int, in_bulk: bool, counts: Counts | None = None) -> np.ndarray:
         """The result is scratch: hold the lock until it has been read."""
-        tile = best_tile(tokens, self.largest_tile)
-        if (tile, variant) not in self._programs:
-            waves = _merged([wave for make in self._work for wave in make(tile)])
-            self._programs[tile, variant] = Program(waves), [r for r in self._routers.values() if r.tile == tile]
-        program, routers = self._programs[tile, variant]
+        tile = self.largest_tile if in_bulk else best_tile(tokens, self.largest_tile)
+        program, routers = self.program(Mode(tile, in_bulk))
         every = tile_counts(tokens, tile) | dict(counts or {})
         for router in routers:
             every |= router.counts(tokens)
@@ -89,7 +101,7 @@ class Section:
         for view in views:
             self.use(view)
 
-        def make(tile: int) -> list[Wave]:
+        def make(mode: Mode) -> list[Wave]:
             rows = [word for view in views for word in view.words()]
             return [Wave(PADDED, [KernelCall(kernel, spec, arguments | {"rows": rows})])]
 
@@ -168,7 +180,9 @@ class Section:
     def block(self, node: Node, x: View) -> View:
         (matrices, activation), source, out = node.setting, self._matrix_input(x), self._result(node)
         self._take_matrices(matrices, x)
-        self.across_tokens(lambda tile: block_waves(source.array(), tile, matrices, activation, out.array()))
+        self.across_tokens(
+            lambda mode: block_waves(source.array(), mode.tile, matrices, activation, out.array(), mode.in_bulk)
+        )
         return out
 
     def experts(self, node: Node, x: View, chosen: View) -> View:
@@ -176,8 +190,8 @@ class Section:
         self._take_matrices(stacks, x)
         out = self._result(node)
 
-        def make(tile: int) -> list[Wave]:
-            key = stacks[0].experts, chosen.places.size, tile
+        def make(mode: Mode) -> list[Wave]:
+            key = stacks[0].experts, chosen.places.size, mode.tile
             router = self._routers.get(key) or self._routers.setdefault(key, Router(*key))
             return router.waves(source.array(), chosen.array(), stacks, activation, out.words())
 
@@ -200,8 +214,9 @@ def _rounds(output: Node) -> list[list[Node]]:
     return [rounds[number] for number in sorted(rounds)]
 
 
-def _products(x: View, outputs: list[tuple[PanelMatrix, View]], tile: int) -> list[Wave]:
-    return product_waves(x.array(), tile, [matrix for matrix, _ in outputs], [out.array() for _, out in outputs])
+def _products(x: View, outputs: list[tuple[PanelMatrix, View]], mode: Mode) -> list[Wave]:
+    matrices, outs = [matrix for matrix, _ in outputs], [out.array() for _, out in outputs]
+    return product_waves(x.array(), mode.tile, matrices, outs, mode.in_bulk)
 
 
 def _merged(waves: list[Wave]) -> list[Wave]:

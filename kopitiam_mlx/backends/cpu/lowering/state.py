@@ -11,7 +11,7 @@ from ....errors import InputError
 from ....graph.nodes import Memory
 from ..kernels.attention import KEY_BLOCK
 from ..kernels.heads import ADDRESS, CACHE_WORDS, Stored
-from ..runtime.memory import aligned_zeros
+from ..runtime.memory import aligned_zeros, own_pages
 
 FIRST_CAPACITY = 256
 
@@ -119,6 +119,6 @@ class SequenceState:
 
     def _move(self, index: int, kept: np.ndarray, rows: int) -> None:
         rows = max(rows, kept.shape[1])
-        self._caches[index] = new = np.empty((len(kept), rows, kept.shape[2]), np.uint8)
+        self._caches[index] = new = own_pages((len(kept), rows, kept.shape[2]))
         new[:, : kept.shape[1]] = kept
         self.table[index] = new.ctypes.data, rows

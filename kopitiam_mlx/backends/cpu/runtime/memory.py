@@ -38,6 +38,11 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return memory[-memory.ctypes.data % CACHE_LINE :][: _size(shape, dtype)].view(dtype).reshape(shape)
 
 
+def own_pages(shape: tuple[int, ...]) -> np.ndarray:
+    """Bytes that go back to the system when they are freed. Caches that come and go would riddle the heap."""
+    return _pages(size := math.prod(shape), huge=size >= HUGE_PAGE).reshape(shape)
+
+
 def weight_memory(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     global _arena
     size = _size(shape, dtype)

@@ -1,0 +1,206 @@
+"""Speculation changes no reply. Its plans depend on timings, so here they are replaced by a fixed, uneven one."""
+
+import itertools
+import re
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx.utils import tree_flatten
+
+import kopitiam_mlx as km
+from kopitiam_mlx.engine.drafting import planning
+from kopitiam_mlx.engine.drafting.lookup import Lookup
+from kopitiam_mlx.engine.drafting.planning import Planner
+from kopitiam_mlx.engine.job import Job
+from kopitiam_mlx.models.draft_layer import draft_layer_of
+
+from ..models.scripted import write_scripted
+from ..models.tiny_models import write_tiny
+from ..oracle.fixtures import oracle
+from ..oracle.recipes import RECIPES
+from .driving import some_ids
+
+REQUESTS = [
+    {},
+    {"temperature": 0.3, "seed": 1, "top_logprobs": 2},
+    {"temperature": 1.5, "seed": 2, "top_k": 3},
+    {"repetition_penalty": 1.05, "frequency_penalty": 0.02},
+    {"temperature": 0.5, "seed": 3, "grammar": 'root ::= ([a-c]{1,3} ", ")+'},
+]
+PROMPTS = [some_ids(7, seed) * 3 + some_ids(seed * 3) for seed in range(len(REQUESTS))]
+
+
+def always_draft(monkeypatch, wanted="lookup", counts=(3, 1, 0, 7, 2, 31, 4)):
+    turns = itertools.cycle(counts)
+
+    def plan(self, situation, source, chances):
+        return (2, [min(next(turns), len(own)) for own in chances]) if source == wanted else (1, [0] * len(chances))
+
+    monkeypatch.setattr(Planner, "plan", plan)
+
+
+def loaded(name, backend="cpu"):
+    return km.load(oracle(name)[0], dtype="float32", backend=backend)
+
+
+def replies(model, together, count=60, **settings):
+    with km.Engine(*model, defaults={"max_tokens": count, "ignore_eos": True}, **settings) as engine:
+        started = (engine.complete(prompt, **options) for prompt, options in zip(PROMPTS, REQUESTS, strict=True))
+        return [reply.wait() for reply in (list(started) if together else started)]
+
+
+def assert_same(found, wanted, exactly=True):
+    assert [r.pieces if exactly else r.tokens for r in found] == [r.pieces if exactly else r.tokens for r in wanted]
+    accepted, drafted = (sum(getattr(reply.usage, name) for reply in found) for name in ("accepted", "drafted"))
+    assert drafted > 20
+    return accepted / drafted
+
+
+@pytest.mark.parametrize("together", [False, True], ids=["alone", "together"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt-oss", "deepseek2", "llama4", "phi3", "qwen35", "nemotron_h"])
+def test_lookup_changes_no_token_on_the_cpu(monkeypatch, name, together):
+    wanted = replies(model := loaded(name), False, speculate=False)
+    always_draft(monkeypatch)
+    assert 0 < assert_same(replies(model, together), wanted) < 1
+
+
+def test_the_same_holds_for_quantized_weights_past_several_splits(monkeypatch, tmp_path):
+    model = km.load(write_tiny(tmp_path, "gemma3", "Q4_0", settings={"attention.sliding_window": 150}), backend="cpu")
+    wanted = replies(model, False, 400, speculate=False)
+    always_draft(monkeypatch)
+    assert 0 < assert_same(replies(model, True, 400), wanted) < 1
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "phi3", "qwen35"])
+def test_lookup_changes_no_token_on_a_lazy_backend(monkeypatch, name):
+    wanted = replies(model := loaded(name, "mlx"), False, 40, speculate=False)
+    always_draft(monkeypatch)
+    assert 0 < assert_same(replies(model, False, 40), wanted, exactly=False) < 1
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+@pytest.mark.parametrize(
+    ("name", "helper"), [("llama", "llama"), ("qwen35", "qwen35"), ("gemma3", "lfm2"), ("lfm2", "gemma3")]
+)
+def test_a_draft_model_changes_no_token(monkeypatch, name, helper, backend_name):
+    wanted = replies(model := loaded(name, backend_name), False, 40, speculate=False)
+    always_draft(monkeypatch, "model", (3, 1, 7, 2))
+    found = replies(model, backend_name == "cpu", 40, draft=loaded(helper, backend_name))
+    assert_same(found, wanted, backend_name == "cpu")
+    # A model that drafts for itself, with the same chances, is never wrong.
+    assert all((reply.usage.accepted == reply.usage.drafted) == (name == helper) for reply in found[:3])
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+@pytest.mark.parametrize("name", [name for name, recipe in RECIPES.items() if recipe.has_draft_layer])
+def test_a_files_draft_layer_guesses_from_the_true_states_and_changes_no_token(monkeypatch, name, backend_name):
+    model, tokenizer = loaded(name, backend_name)
+    wanted = replies((model, tokenizer), False, 40, speculate=False)
+    always_draft(monkeypatch, "model", (3, 1, 2))
+    assert_same(replies((model, tokenizer), backend_name == "cpu", 40), wanted, backend_name == "cpu")
+
+    guesses, guess = [], Job.guess
+    monkeypatch.setattr(
+        Job, "guess", lambda j, row, ahead: guesses.append((ahead, j.tokens[:], row)) or guess(j, row, ahead)
+    )
+    with km.Engine(model, tokenizer) as engine:
+        engine.complete(some_ids(90), max_tokens=12, ignore_eos=True, seed=0).wait()
+    plain, plain_tokenizer = loaded(name, "mlx")
+    layer = draft_layer_of(plain, plain_tokenizer.detokenizer.vocabulary.file)
+    firsts = [found for found in guesses if not found[0]]
+    assert len(firsts) > 3
+    for _, tokens, row in firsts:
+        states = plain.model(ids := mx.array([tokens]))
+        layer.runner.carry(layer, mx.concatenate([states[:, :1] * 0, states[:, :-1]], axis=1))
+        assert np.allclose(row, layer(ids)[0, -1], atol=1e-3)
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused(cli, tmp_path):
+    status, _, err = cli("generate", write_tiny(tmp_path, "llama"), "hi", "--draft", write_scripted(tmp_path, ["ok"]))
+    assert (status, "scripted.gguf has another vocabulary" in err) == (2, True)
+
+
+def test_a_stop_text_or_a_budget_inside_the_drafts_ends_the_reply_there(monkeypatch, tmp_path, backend):
+    path = write_scripted(tmp_path, ["<think>", *"ABCDEF", "</think>", "Z"], control=["<think>", "</think>"])
+    always_draft(monkeypatch, counts=(9,))
+    asked = [{"role": "user", "content": "<think>ABCDEF</think>Z"}]
+    with km.Engine(*km.load(path, backend=backend), defaults={}) as engine:
+        stopped, cut = engine.chat(asked, stop="D").wait(), engine.chat(asked, reasoning_budget=4).wait()
+    assert (stopped.reasoning, cut.reasoning, cut.text) == ("ABC", "ABCD", "Z")
+    assert stopped.usage.accepted
+
+
+@pytest.mark.parametrize("source", ["lookup", "model"])
+def test_on_metal_a_step_waits_for_the_gpu_at_most_once(simulator, kernels_win, monkeypatch, tmp_path, source):
+    """Reading an array that no `mx.eval` has covered would be a wait of its own."""
+    path, waits, evaluated = write_tiny(tmp_path, "llama", "Q8_0"), [], {}
+    always_draft(monkeypatch, source, (2, 2, 2, 0, 0, 0))
+    evaluate = mx.eval
+
+    def is_ours():
+        return re.search("kopitiam_mlx/(engine|models)/", sys._getframe(2).f_code.co_filename)
+
+    def counted(*trees):
+        if is_ours() and waits:
+            waits[-1] += 1
+            evaluated.update((id(array), array) for _, array in tree_flatten(trees))
+        evaluate(*trees)
+
+    def reading(read):
+        def counted_read(array):
+            if is_ours() and id(array) not in evaluated:
+                waits[-1] += 1
+            return read(array)
+
+        return counted_read
+
+    with km.Engine(*km.load(path), draft=km.load(path) if source == "model" else None) as engine:
+        generate = engine._scheduler._generate
+        monkeypatch.setattr(engine._scheduler, "_generate", lambda: waits.append(0) or generate())
+        monkeypatch.setattr(mx, "eval", counted)
+        for name in ("__int__", "__float__", "__bool__", "item", "tolist"):
+            monkeypatch.setattr(mx.array, name, reading(getattr(mx.array, name)))
+        reply = engine.complete([5, 6, 5, 6, 5], max_tokens=14, temperature=0.1, seed=0, top_logprobs=1).wait()
+    assert (max(waits), reply.usage.drafted > 0) == (1, True)
+
+
+def test_lookup_follows_a_copy_through_an_edit():
+    text = list(range(100, 200))
+    lookup = Lookup([*text, 130, 7, 7, 100])
+    for token in text[1:29]:
+        assert lookup.drafts(2) == [token, token + 1]
+        lookup.follow(token)
+    assert min(lookup.chances(5)) > 0.9
+    for token in (1, 2, 130):  # 129 was replaced. The latest 130 was followed by 7, but the copy goes on.
+        lookup.follow(token)
+    assert lookup.drafts(3) == [131, 132, 133]
+    assert Lookup([1, 2, 1, 2, 1]).drafts(5) == [2, 1, 2, 1, 2]
+    assert Lookup([1, 2, 3]).chances(5) == []
+
+
+def planned(cost, chance, steps=400):
+    """The counts that it settles on, on a machine where a step with n drafts takes `cost(n)`."""
+    planner, counts = Planner(), []
+    for _ in range(steps):
+        counts += planner.plan("here", "lookup", [[chance] * 31])[1]
+        planner.record("here", "lookup", counts[-1], cost(counts[-1]))
+    return set(counts[steps // 2 :])
+
+
+def test_the_length_of_a_draft_follows_acceptance_and_measured_cost():
+    def cheap(count):
+        return 1 + 0.05 * count
+
+    assert min(planned(cheap, 0.95)) >= 11
+    assert planned(cheap, 0.5) <= {2, 3}
+    assert planned(cheap, 0.05) == {0}
+    assert planned(lambda count: 1 + 0.05 * count + 20 * (count > 3), 0.95) == {3}  # a cliff
+    assert planned(lambda count: 1 + count, 0.95) == {0}
+
+
+def test_a_cost_from_a_busy_moment_is_measured_again(monkeypatch):
+    monkeypatch.setattr(planning, "FORGOTTEN_AFTER", 50)
+    steps = itertools.count()
+    assert max(planned(lambda count: 1 + 9 * count * (next(steps) < 60), 0.9)) > 7

@@ -1,0 +1,72 @@
+"""Lossless speculation would hide a wrong draft layer, so its logits are compared with llama.cpp's."""
+
+import ctypes
+import os
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.models.draft_layer import draft_layer_of
+from kopitiam_mlx.models.stepping import stepper_for
+
+from ..builders import worst_error
+from ..oracle.fixtures import oracle
+from ..oracle.recipes import RECIPES
+from .test_against_llama_cpp import PEER_LOGITS
+
+pytestmark = pytest.mark.peer
+
+
+def llama_cpps_guesses(path, ids):
+    """After each token, from the state that its own main model had before that token. Then one from its own state."""
+    import llama_cpp as api
+
+    api.llama_backend_init()
+    loading = api.llama_model_default_params()
+    loading.load_mtp = True
+    model = api.llama_model_load_from_file(os.fsencode(path), loading)
+    width, vocabulary = api.llama_model_n_embd(model), api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+
+    def stepping(kind):
+        options = api.llama_context_default_params()
+        options.ctx_type, options.n_ctx, options.flash_attn_type = kind, 256, api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        api.llama_set_embeddings_nextn(context := api.llama_init_from_model(model, options), True, True)
+
+        def step(position, token, state=None):
+            index = api.llama_batch_ext_add_token(batch := api.llama_batch_ext_init(context), 0, token)
+            api.llama_batch_ext_set_pos(batch, index, (api.llama_pos * 4)(*[position] * 4))
+            api.llama_batch_ext_set_output_logits(batch, index, True)
+            if state is not None:
+                given = api.llama_embd(state.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, width)
+                assert api.llama_batch_ext_set_embd_state(batch, index, given)
+            assert not api.llama_process(context, api.LLAMA_PROCESS_TYPE_DECODE, batch)
+            found = api.llama_get_logits_ith(context, 0), api.llama_get_embeddings_nextn_ith(context, 0)
+            return [
+                np.ctypeslib.as_array(at, (size,)).copy() for at, size in zip(found, (vocabulary, width), strict=True)
+            ]
+
+        return step
+
+    main, draft, state, guesses = stepping(0), stepping(api.LLAMA_CONTEXT_TYPE_MTP), np.zeros(width, np.float32), []
+    for position, token in enumerate(ids):
+        logits, own_state = draft(position, token, state)
+        guesses.append(logits)
+        state = main(position, token)[1]
+    return np.array([*guesses, draft(len(ids), 7, own_state)[0]])
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+@pytest.mark.parametrize("name", [name for name, recipe in RECIPES.items() if recipe.has_draft_layer])
+def test_a_draft_layers_logits_are_llama_cpps(name, backend_name):
+    path, ids, _ = oracle(name)
+    (model, tokenizer), ids = km.load(path, dtype="float32", backend=backend_name), ids[0, :12].tolist()
+    stepper = stepper_for(model, draft_layer_of(model, tokenizer.detokenizer.vocabulary.file))
+    stepper.read([(pair := stepper.new_sequence(), ids[:5])])
+    guesses = []
+    for length in range(6, len(ids) + 1):
+        guesses += stepper.first_guesses([(pair, ids[:length])])
+        stepper.advance([(pair, ids[length - 1 : length], 1)])
+    guesses += stepper.next_guesses([(pair, (np if backend_name == "cpu" else mx).array(7))])
+    assert worst_error(np.array(guesses), llama_cpps_guesses(path, ids)[5:]) < PEER_LOGITS
