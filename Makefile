@@ -6,7 +6,7 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 
 .PHONY: bench test lint test-peer test-arm bench-suite reports bench-simulated metal-counts oracles llama-cpp-source
 
-bench: $(VENV)/with-plots
+bench: $(VENV)/with-plots $(addprefix $(VENV)/with-,$(EXTRA))
 	$(BIN)/python -m kopitiam_mlx.bench $(ARGS)
 
 test: $(VENV)/with-dev

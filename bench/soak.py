@@ -15,7 +15,7 @@ import time
 import httpx
 import psutil
 
-from .serving import served
+from kopitiam_mlx.bench.contenders.served import served
 
 GROWTH = 1.03  # from the second third of the run to the last; the first fills the prefix cache
 TOPICS = ["tides", "bread", "chess", "volcanoes", "sorting", "bees", "trains", "glass"]
@@ -88,5 +88,6 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--clients", type=int, default=64)
     arguments, words = parser.parse_known_args()
-    with served(*words) as (url, process):
+    with served(*words) as (port, process):
+        url = f"http://127.0.0.1:{port}"
         sys.exit(not asyncio.run(soak(url, process, arguments.clients, 60 * arguments.minutes)))

@@ -1,22 +1,26 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is quick."""
 
 import argparse
+import contextlib
 import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from .. import __version__
 from ..errors import KopitiamError
 from ..support.text import printable
 from . import bench, chat, compare, doctor, generate, inspect, serve, show, verify
-from .options import BROKEN_PIPE, ERROR, INTERRUPTED
+from .options import ERROR, INTERRUPTED
 
 COMMANDS = (bench, inspect, verify, doctor, show, compare, generate, chat, serve)
 
 
 class _Parser(argparse.ArgumentParser):
+    def print_help(self, file: Any = None) -> None:
+        print(self.format_help(), end="")  # argparse's own would hide a failure to write.
+
     def error(self, message: str) -> NoReturn:
         self.exit(ERROR, f"{self.prog}: {printable(message)}\n")
 
@@ -35,18 +39,23 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(words: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if words is None else words
-    arguments = _parser().parse_args(words or ["--help"], argparse.Namespace(words=words))
+    sys.stdout = sys.stdout or io.StringIO()  # It was closed before we started.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        status = arguments.run(arguments)
-        sys.stdout.flush()
-        return status
+        try:
+            arguments = _parser().parse_args(words or ["--help"], argparse.Namespace(words=words))
+            return arguments.run(arguments)
+        finally:
+            sys.stdout.flush()
     except KopitiamError as error:
         print(f"kopitiam-mlx: {printable(error)}", file=sys.stderr)
         return ERROR
     except KeyboardInterrupt:
         return INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains as it exits.
-        return BROKEN_PIPE
+    except OSError as error:  # Files that we name have errors of their own, so this is standard output or scratch.
+        if not isinstance(error, BrokenPipeError):
+            print(f"kopitiam-mlx: {printable(error.strerror or error)}; the output is incomplete", file=sys.stderr)
+        with contextlib.suppress(OSError):  # Or Python would try again as it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return ERROR

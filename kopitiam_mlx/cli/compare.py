@@ -33,10 +33,8 @@ def run(arguments: argparse.Namespace) -> int:
             value, low, high = (f"{end - 1:+.1%}" for end in change.ratio) if change.ratio else ("", "", "")
             verdict = "REGRESSION: " * change.is_regression + change.verdict
             rows.append([change.row, change.contender, value, f"{low} to {high}" if low else "", verdict])
-        columns = ("seq", "contender", "time", "95% interval", "verdict")
-        console.print(
-            "", plain(workload, "bold"), table(columns, rows, right=("seq", "time", "95% interval")), sep="\n"
-        )
+        columns = ("work", "contender", "time", "95% interval", "verdict")
+        console.print("", plain(workload, "bold"), table(columns, rows, right=("time", "95% interval")), sep="\n")
     regressions = sum(change.is_regression for change in comparison.changes)
     unsure = sum(change.ours and change.verdict == "unsure" for change in comparison.changes)
     doubt = f", and {unsure} too noisy to judge: try a longer --budget" if unsure else ""

@@ -11,7 +11,7 @@ from ..formats.activations import ACTIVATIONS
 from ..support.storage import check_destination, save_text
 from ..support.threads import MAX_THREADS
 
-MISS, ERROR, INTERRUPTED, BROKEN_PIPE = 1, 2, 130, 141
+MISS, ERROR, INTERRUPTED = 1, 2, 130
 MODEL_HELP = "a GGUF file, any shard of one, hf:owner/repo/file.gguf or hf:owner/repo:Q4_K_M"
 
 

@@ -70,7 +70,7 @@ class Job:
         room = min(self.most_tokens, self.room) - len(self.tokens) - 1
         if budget >= 0 and (self.reply.is_reasoning or not usage.tokens):  # Tokens are forced from there on.
             room = min(room, budget - usage.reasoning_tokens - 1)
-        return max(room, 0) * (self.sequence.length >= len(self.tokens) - 1)
+        return max(room, 0) * (self.options.speculate and self.sequence.length >= len(self.tokens) - 1)
 
     def next_ids(self, most: int) -> Any:
         """What the model takes next: tokens that it is behind by, or else the latest one and any drafts."""

@@ -58,6 +58,7 @@ class Options(Struct, kw_only=True, frozen=True):
     json_schema: dict[str, Any] | None = None
     grammar: Annotated[str, Meta(max_length=MOST_GRAMMAR_CHARACTERS)] = ""
     cache_prompt: bool = True
+    speculate: bool = True
 
     def __post_init__(self) -> None:
         if not -1 <= (self.seed or 0) < 2**64:

@@ -32,6 +32,10 @@ class ModelFile:
     def architecture(self) -> str:
         return self.get("general.architecture", str, "")
 
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A metadata value of the given type. Without a default, the key is required."""
         value = self.metadata.get(key, default)

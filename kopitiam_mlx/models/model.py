@@ -28,21 +28,26 @@ from .runner import Runner
 def build_model(description: Description, name: str | Backend[Any]) -> Any:
     backend = get_backend(name)
     require_memory(sum(map(backend.held_bytes, description.matrices)), description.name, "use a smaller quantization")
-    model, load = mlx_lm_model(description, adapted), _loader(backend, description.dtype)
+    model = fill(mlx_lm_model(description, adapted), description, backend)
+    for layer in model[description.trunk].layers:
+        speed_up(layer)
+    model.description, model.runner = description, Runner(description, backend)
+    if backend.name == "metal":
+        # One token's graph, never evaluated. Generation's stages then have the first claim on time and memory.
+        model(mx.zeros((1, 1), mx.uint32))
+    model.runner.program(model)
+    return model
+
+
+def fill(model: Any, description: Description, backend: Backend[Any]) -> Any:
+    load = _loader(backend, description.dtype)
     with progress_bar() as report:
         for index, (path, part) in enumerate(description.parts.items()):
             if index % 16 == 0:
                 report("loading", index / len(description.parts))
             *parents, child = path.split(".")
             setattr(functools.reduce(_child, parents, model), child, load(part))
-    for layer in model[description.trunk].layers:
-        speed_up(layer)
-    model.description, model.runner = description, Runner(description, backend)
     model.eval()
-    if backend.name == "metal":
-        # One token's graph, never evaluated. Generation's stages then have the first claim on time and memory.
-        model(mx.zeros((1, 1), mx.uint32))
-    model.runner.program(model)
     return model
 
 

@@ -1,6 +1,5 @@
 """Whether a file runs as a whole model, and what it then needs. Only its header and its vectors are read."""
 
-import math
 from typing import Any
 
 from ..backends import get_backend
@@ -14,7 +13,7 @@ def summarize(file: ModelFile) -> dict[str, Any]:
     summary: dict[str, Any] = {
         "runs": False,
         "reason": None,
-        "parameters": sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
+        "parameters": file.parameters,
         "context": None,
         "weight_bytes": None,
         "cache_bytes_per_token": None,

@@ -12,8 +12,13 @@ from .text import printable
 WIDTH = 80
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # Rich would exit with 1, which here means a missed check.
+
+
 def standard_console() -> Console:
-    return Console(width=WIDTH, highlight=False)
+    return _Console(width=WIDTH, highlight=False)
 
 
 def plain(text: object, style: str = "") -> Text:

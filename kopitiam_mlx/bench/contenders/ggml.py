@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import itertools
+import os
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -32,6 +33,7 @@ class _InitParams(ctypes.Structure):
 # Each function's result, then its arguments. All names start with `ggml_`.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "init": (_POINTER, _InitParams),
+    **dict.fromkeys(("version", "commit"), (c_char_p,)),
     "free": (None, _POINTER),
     "log_set": (None, _POINTER, _POINTER),
     "new_tensor_2d": (_POINTER, _POINTER, c_int, c_int64, c_int64),
@@ -77,9 +79,10 @@ def library() -> Any:
     require_extra("llama_cpp", "llama-cpp", "llama.cpp")
     package = importlib.util.find_spec("llama_cpp")
     assert package and package.origin
+    folder = os.environ.get("LLAMA_CPP_LIB_PATH") or Path(package.origin).with_name("lib")  # as that package has it
     try:
         # Looking a symbol up in libggml.dylib or libggml.so also searches the libraries that it links to.
-        shared = ctypes.CDLL(str(min(Path(package.origin).parent.glob("lib/libggml.[ds]*"))))
+        shared = ctypes.CDLL(str(min(Path(folder).glob("libggml.[ds]*"))))
         for name, (result, *arguments) in _SIGNATURES.items():
             function = getattr(shared, f"ggml_{name}")
             function.restype, function.argtypes = result, arguments
@@ -88,6 +91,18 @@ def library() -> Any:
         raise UnsupportedError("the installed llama-cpp-python lacks the ggml library that is needed") from error
     shared.log_set(ctypes.cast(SILENT_LOG, _POINTER), None)
     return shared
+
+
+def build() -> str:
+    """Its version, and what it was compiled to use."""
+    ggml = library()
+    registry = ggml.backend_dev_backend_reg(ggml.backend_dev_by_type(CPU))
+    entry = ggml.backend_reg_get_proc_address(registry, b"ggml_backend_get_features")
+    words = ctypes.CFUNCTYPE(POINTER(c_char_p), _POINTER)(entry)(registry)  # names and values, by turns
+    features = itertools.takewhile(bool, (words[index] for index in itertools.count(0, 2)))
+    others = [name for name, kind in (("GPU", GPU), ("BLAS", BLAS)) if ggml.backend_dev_by_type(kind)]
+    listed = " ".join([*map(bytes.decode, features), *others])
+    return f"ggml {ggml.version().decode()} ({ggml.commit().decode()}): {listed}"
 
 
 def threads() -> int:

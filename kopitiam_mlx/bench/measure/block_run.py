@@ -156,7 +156,7 @@ class BlockRun:
         entrants = [runner.entrant for runner in self._runners if runner.entrant.name in timing]
         needed = {name for entrant in entrants for name in (entrant.bandwidth_limit, entrant.arithmetic_limit) if name}
         probes = {name: Subject(limits.probe(name).run, is_probe=True) for name in sorted(needed)}
-        self.sampler.sample([*subjects, *probes.values()], on_round)
+        row.busy = self.sampler.sample([*subjects, *probes.values()], on_round)
         row.limits = {name: [limits.probe(name).amount / s for s in probe.samples] for name, probe in probes.items()}
         for runner, result in zip(self._runners, row.results, strict=True):
             if result.samples:

@@ -1,5 +1,6 @@
 """From a request to a report."""
 
+import contextlib
 import datetime
 import functools
 import gc
@@ -9,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
 import numpy as np
@@ -23,16 +24,15 @@ from ...files.model import open_model
 from ...formats.matrix import BlockWeights, InMemory, QuantizedMatrix
 from ...formats.types import FORMATS
 from ...support import host
-from ...support.capacity import require_memory
 from ...support.progress import Reporter
 from ...support.text import byte_size
 from ...support.threads import thread_count
 from .. import contenders
+from ..contenders import ggml
 from ..hardware import machine
 from ..report.records import Report, Workload
 from ..workloads import synthetic
 from ..workloads.presets import PRESETS
-from ..workloads.whole_models import model_contents
 from . import block_run, fitting
 from .sampling import Sampler
 
@@ -40,13 +40,21 @@ from .sampling import Sampler
 @dataclass(frozen=True)
 class Request:
     lengths: Sequence[int]
-    model: str | None = None
+    models: Sequence[str] = ()
     layer: int = 0
     expert: Expert = None
     activation: str | None = None
     shapes: Sequence[str | tuple[int, int]] = ()  # presets by name, or (hidden, ffn); used when there is no model
     quants: Sequence[str] = ()
-    whole_model: bool = False
+    kind: Literal["block", "model", "serving"] = "block"
+    generated: int = 32
+    depths: Sequence[int] = ()
+    parallel: Sequence[int] = (1,)
+    tasks: Sequence[str] = ()
+    texts: str = "first"
+    quality: bool = True
+    baseline: str | None = None
+    text: Path | None = None
     dtype: str | None = None
     contenders: Sequence[str] | None = None
     precision: float = 0.02
@@ -62,14 +70,29 @@ def public_name(model: str) -> str:
     return model if model.startswith("hf:") else Path(model).name
 
 
+def public_names(models: Sequence[str]) -> list[str]:
+    """Files of the same name are numbered."""
+    names = list(map(public_name, models))
+    return [name + f" ({names[: at + 1].count(name)})" * (names.count(name) > 1) for at, name in enumerate(names)]
+
+
 def measure(request: Request, command: str, progress: Reporter) -> Report:
     """Everything that can be refused is refused first. After Ctrl-C, the report holds the rows that were finished."""
-    measurements = list(_model_measurements(request) if request.whole_model else _block_measurements(request))
+    with contextlib.ExitStack() as stack:
+        if request.kind == "block":
+            return _measure(request, list(_block_measurements(request)), command, progress)
+        require_extra("mlx_lm", "llm", "measuring a whole model")
+        from .whole_models import model_measurements
+
+        return _measure(request, model_measurements(request, stack), command, progress)
+
+
+def _measure(request: Request, measurements: list[Measurement], command: str, progress: Reporter) -> Report:
     settings = {
         "threads": str(thread_count()),
         "precision": f"{request.precision:.1%}",
         "budget": f"{request.budget:g} s",
-        "rotation": byte_size(machine.rotation_bytes()) if request.rotate and not request.whole_model else "off",
+        "rotation": byte_size(machine.rotation_bytes()) if request.rotate and request.kind == "block" else "off",
     }
     created = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     report = Report(created, command, machine.describe(), machine.versions(), settings, machine.notes(), [], False)
@@ -82,10 +105,13 @@ def measure(request: Request, command: str, progress: Reporter) -> Report:
                 mx.clear_cache()
     except KeyboardInterrupt:
         report.partial = True
+    entrants = (entrant for workload in report.workloads for entrant in workload.entrants)
+    if any(entrant.name.startswith("llama.cpp") and not entrant.unavailable for entrant in entrants):
+        report.settings |= {"llama.cpp build": ggml.build(), "llama.cpp threads": str(ggml.threads())}
     return report
 
 
-def _on_synthetic_file(
+def on_synthetic_file(
     architecture: str,
     tensors: Mapping[str, synthetic.Tensor],
     metadata: dict[str, Any],
@@ -105,11 +131,11 @@ def _on_synthetic_file(
     return run
 
 
-def _workload(
+def new_workload(
     kind: Any, name: str, request: Request, block: tuple[int, int, str], types: list[str], dtype: mx.Dtype
 ) -> Workload:
     hidden, ffn, activation = block
-    return Workload(kind, name, request.model is None, hidden, ffn, types, activation, dtype_name(dtype), [], [])
+    return Workload(kind, name, not request.models, hidden, ffn, types, activation, dtype_name(dtype), [], [])
 
 
 def _block_measurements(request: Request) -> Iterator[Measurement]:
@@ -130,57 +156,23 @@ def _block_measurements(request: Request) -> Iterator[Measurement]:
 
     def run(name: str, weights: BlockWeights, fit: fitting.Fit, report: Report, progress: Reporter) -> None:
         shape = weights.hidden, weights.ffn, weights.activation
-        report.workloads.append(workload := _workload("block", name, request, shape, weights.type_names, dtype))
+        report.workloads.append(workload := new_workload("block", name, request, shape, weights.type_names, dtype))
         measuring = block_run.BlockRun(workload, weights, dtype, Sampler(request.precision, request.budget))
         report.notes += fit.notes(name)
         found = block_run.available(names, weights, dtype) | dict.fromkeys(fit.dropped, fitting.DROPPED)
         measuring.run(found, request.lengths, fit.rotation, progress)
 
-    if request.model is not None:
-        weights = read(request.model)
-        expert = "" if request.expert is None else f", expert {request.expert}"
-        yield functools.partial(
-            run, f"{public_name(request.model)}, layer {request.layer}{expert}", weights, fitted(weights)
-        )
-        return
+    for model, name in zip(request.models, public_names(request.models), strict=True):
+        weights, expert = read(model), "" if request.expert is None else f", expert {request.expert}"
+        yield functools.partial(run, f"{name}, layer {request.layer}{expert}", weights, fitted(weights))
     unwritten = InMemory(np.empty(0, np.uint8))  # Shapes and types are enough to know what a run needs.
-    for shape in request.shapes:
+    for shape in () if request.models else request.shapes:
         hidden, ffn = (PRESETS[shape].hidden, PRESETS[shape].ffn) if isinstance(shape, str) else shape
         for quant in request.quants:
             tensors = synthetic.block_tensors(hidden, ffn, quant)
             gate, up, down = (QuantizedMatrix(n, FORMATS[t.type_name], t.shape, unwritten) for n, t in tensors.items())  # type: ignore[arg-type]
             fit = fitted(BlockWeights(gate, up, down))
             name = f"{shape if isinstance(shape, str) else f'{hidden}x{ffn}'} {quant}"
-            yield _on_synthetic_file(
+            yield on_synthetic_file(
                 "llama", tensors, {}, lambda path, *rest, name=name, fit=fit: run(name, read(path), fit, *rest)
-            )
-
-
-def _model_measurements(request: Request) -> Iterator[Measurement]:
-    require_extra("mlx_lm", "llm", "--whole-model")
-    from ...models.description import describe
-    from .model_run import MODEL_CONTENDERS, fit_model, measure_model
-
-    names = contenders.select(request.contenders or ["auto", "llama.cpp"], MODEL_CONTENDERS)
-
-    def run(name: str, path: str | Path, report: Report, progress: Reporter) -> None:
-        description = describe(file := open_model(path), request.dtype)
-        types = sorted({matrix.type_name for matrix in description.matrices})
-        report.workloads.append(
-            workload := _workload("model", name, request, description.block_shape, types, description.dtype)
-        )
-        sampler = Sampler(request.precision, request.budget)
-        fit = fit_model(description, names, max(request.lengths))
-        report.notes += fit.notes(name)
-        measure_model(workload, file, description, names, fit.dropped, request.lengths, sampler, progress)
-
-    if request.model is not None:
-        yield functools.partial(run, public_name(request.model), request.model)
-        return
-    for shape in map(str, request.shapes):
-        for quant in request.quants:
-            metadata, tensors = model_contents(PRESETS[shape], quant)
-            require_memory(sum(tensor.nbytes for tensor in tensors.values()), "this run", "choose a smaller --preset")
-            yield _on_synthetic_file(
-                PRESETS[shape].architecture, tensors, metadata, functools.partial(run, f"{shape} {quant}")
             )

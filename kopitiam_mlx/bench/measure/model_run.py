@@ -1,155 +1,152 @@
-"""Measuring a whole model: a prompt, and generation after it. Ours runs on the engine's scheduler."""
+"""Measuring a whole model: prompts, and generation."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ...backends import get_backend
-from ...engine.budget import budget_for, wired
-from ...engine.job import Job
-from ...engine.options import Options
-from ...engine.reply import Reply
-from ...engine.sampling import Sampler as TokenSampler
-from ...engine.scheduler import Scheduler
 from ...errors import UnsupportedError
-from ...files.model import ModelFile
 from ...models.description import Description
-from ...models.model import build_model
-from ...models.stepping import stepper_for
 from ...support.progress import Reporter
-from ..contenders import ggml
-from ..contenders.llama_model import LlamaModel
+from ..contenders import ggml, models
+from ..contenders.models import LLAMA_SETUPS, ModelContender, Timed, Work
 from ..report.records import Entrant, Result, Row, Workload
 from .block_run import judge, timed
 from .fitting import DROPPED, Fit, fit_by_dropping
 from .model_reference import LogitsCheck
 from .sampling import Sampler, Subject
 
-GENERATED = 32  # tokens in each timed call
+SLOW_SECONDS, FAR_BEHIND = (
+    2.0,
+    1.3,
+)  # A peer's set-up that takes this long, and this much longer than its best, is left.
 
 
-class _Model(Protocol):
-    def extend(self, ids: list[int]) -> Any:
-        """The logits after the last of these tokens."""
+class Sizes(NamedTuple):
+    lengths: Sequence[int]
+    generated: int
+    depths: Sequence[int]  # With none, generation follows each prompt.
+    parallel: Sequence[int]
 
-    def generate(self, prompt: list[int], kept: int, count: int) -> None:
-        """Run the prompt from `kept` on, and choose `count` tokens."""
+    def rows(self) -> Iterator[Row]:
+        for count, depth in itertools.product(self.parallel, self.depths or [0]):
+            for length in self.lengths:
+                yield Row("prompt", length, count * length, [], depth=depth, parallel=count)
+                if not self.depths or length == self.lengths[-1]:
+                    before = depth if self.depths else length
+                    yield Row("generation", before, count * self.generated, [], parallel=count)
 
-
-class _Ours:
-    def __init__(self, description: Description, backend: Any) -> None:
-        model = build_model(description, backend)
-        self._stepper, self._description = stepper_for(model), description
-        self._sequence = self._stepper.new_sequence()
-        self._scheduler = Scheduler(self._stepper, budget_for(model, self._stepper), 1, speculates=False)
-
-    def extend(self, ids: list[int]) -> Any:
-        return self._stepper.extend(self._sequence, ids)
-
-    def generate(self, prompt: list[int], kept: int, count: int) -> None:
-        options, description = Options(max_tokens=count, cache_prompt=bool(kept)), self._description
-        sampler = TokenSampler(options, description.vocabulary, (), self._stepper.is_lazy)
-        job = Job(Reply(prompt), options, sampler, description.context)
-        self._scheduler.waiting.append(job)
-        with wired():
-            while self._scheduler.step():
-                pass
-        job.reply.wait()
+    @property
+    def context(self) -> int:
+        return max(_work_context(row) for row in self.rows())
 
 
-class _Theirs(LlamaModel):
-    def generate(self, prompt: list[int], kept: int, count: int) -> None:
-        self.keep(kept)
-        ids = prompt[kept:]
-        for _ in range(count):
-            logits = self.extend(ids)
-            if len(ids) > 1:
-                self.mark()
-            ids = [int(logits.argmax())]
+def _work_context(row: Row) -> int:
+    return row.depth + row.length + 1 + (row.tokens // row.parallel if row.phase == "generation" else 0)
 
 
-PEERS = {
-    "llama.cpp": ("llama.cpp on the CPU, with its defaults", {}),
-    "llama.cpp:plain": ("llama.cpp on the CPU, without repacking", {"repack": False}),
-    "llama.cpp:nofa": ("llama.cpp on the CPU, without flash attention", {"flash": False}),
-    "llama.cpp:gpu": ("llama.cpp on the GPU", {"gpu": True}),
-}
-MODEL_CONTENDERS = ["metal", "cpu", "mlx", *PEERS]
+def work_of(row: Row, vocabulary: int) -> Work:
+    """Random ids. The prompts differ in their first token, so that they share nothing."""
+    kept, new = (row.depth, row.length) if row.phase == "prompt" else (row.length, 1)
+    ids = np.random.default_rng(0).integers(vocabulary, size=(row.parallel, kept + new))
+    ids[:, 0] = np.arange(row.parallel) % vocabulary
+    return Work(ids.tolist(), [kept] * row.parallel, 1 if row.phase == "prompt" else row.tokens // row.parallel)
 
 
-def _context(description: Description, longest: int) -> int:
-    if (context := longest + GENERATED + 1) > description.context:
+def fit_model(description: Description, names: Sequence[str], context: int, sequences: int) -> Fit:
+    """Each contender holds the whole model, and its caches."""
+    if context > description.context:
         raise UnsupportedError(
-            f"a prompt of {longest:,} and {GENERATED} more don't fit the context of {description.context:,}"
+            f"this run needs a context of {context:,}, and {description.name} has {description.context:,}"
         )
-    return context
-
-
-def fit_model(description: Description, names: Sequence[str], longest: int) -> Fit:
-    """Each contender holds the whole model, and a cache."""
-    cache, sizes = 2 * description.cache_bytes(_context(description, longest)), {}
+    cache, sizes = 2 * sequences * description.cache_bytes(context), {}
     for name in names:
         with contextlib.suppress(UnsupportedError):  # One that can't run needs nothing.
-            if name in PEERS:
-                ggml.device(ggml.GPU if PEERS[name][1].get("gpu") else ggml.CPU, ggml.threads())
-            held = (lambda matrix: matrix.nbytes) if name in PEERS else get_backend(name).held_bytes
-            sizes[name] = sum(map(held, description.matrices)) + cache
-    # A GPU's run is the one to keep, and then llama.cpp's defaults.
-    spare = sorted(list(sizes)[:0:-1], key=lambda name: name.endswith(":gpu"))
+            if name in LLAMA_SETUPS:
+                ggml.device(ggml.GPU if LLAMA_SETUPS[name].get("gpu") else ggml.CPU, ggml.threads())
+            if name == "mlx-lm":
+                sizes[name] = (
+                    sum(matrix.shape[0] * matrix.shape[1] * 9 // 16 for matrix in description.matrices) + cache
+                )
+            else:
+                held = (lambda matrix: matrix.nbytes) if name in LLAMA_SETUPS else get_backend(name).held_bytes
+                sizes[name] = sum(map(held, description.matrices)) + cache
+    # Runs on a GPU are the ones to keep, and then llama.cpp's defaults.
+    spare = sorted(list(sizes)[:0:-1], key=lambda name: (name.endswith(":gpu"), name == "mlx-lm"))
     return fit_by_dropping(list(sizes), spare, lambda kept: sum(sizes[name] for name in kept), 0, 0)
+
+
+def enter(
+    workload: Workload, name: str, dropped: Sequence[str], load: Callable[[], ModelContender]
+) -> ModelContender | None:
+    workload.entrants.append(entrant := Entrant(name, name not in (*LLAMA_SETUPS, "mlx-lm"), ""))
+    try:
+        if name in dropped:
+            raise UnsupportedError(DROPPED)
+        contender, entrant.load_seconds = timed(load)
+    except UnsupportedError as reason:
+        entrant.unavailable = str(reason)
+        return None
+    entrant.description = contender.description
+    return contender
+
+
+def sample(
+    calls: Mapping[str, tuple[Result, Callable[[], Timed]]], sampler: Sampler, on_round: Callable[[float], None]
+) -> bool:
+    """Fills in each result from the call that its function makes. Returns whether the machine was too busy."""
+    subjects = {}
+    for key, (result, make) in calls.items():
+        try:
+            subjects[key] = Subject(make(), samples=result.samples, times_itself=True)
+            subjects[key].cost = sampler.warm_up(subjects[key])
+        except UnsupportedError as reason:
+            subjects.pop(key, None)
+            result.status, result.note = "skipped", str(reason)
+    setups = {key: subject.cost or 0 for key, subject in subjects.items() if key in LLAMA_SETUPS}
+    for key, cost in setups.items():
+        if cost > max(SLOW_SECONDS, FAR_BEHIND * min(setups.values())):
+            del subjects[key]
+            calls[key][0].status, calls[key][0].note = (
+                "skipped",
+                f"{cost / min(setups.values()):.1f}x slower than its best set-up",
+            )
+    return bool(subjects) and sampler.sample(list(subjects.values()), on_round)
 
 
 def measure_model(
     workload: Workload,
-    file: ModelFile,
+    path: Path,
     description: Description,
     names: Sequence[str],
     dropped: Sequence[str],
-    lengths: Sequence[int],
+    sizes: Sizes,
     sampler: Sampler,
     report: Reporter,
 ) -> None:
     """Add the entrants and then each finished row to the workload."""
-    ids = np.random.default_rng(0).integers(description.vocabulary, size=max(lengths) + 1).tolist()
     report("computing the reference", 0)
-    check = LogitsCheck(description)
-    context = max(_context(description, max(lengths)), check.length)
-
-    models: dict[str, tuple[_Model, Result]] = {}
+    check, entered = LogitsCheck(description), list[tuple[ModelContender, Result]]()
     for name in names:
         report(f"loading {name}", 0)
-        load: Callable[[], _Model] = functools.partial(_Ours, description, name)
-        entrant = Entrant(name, name not in PEERS, f"our {name} backend")
-        if name in PEERS:
-            entrant.description, options = PEERS[name]
-            load = functools.partial(_Theirs, file.tensor("token_embd.weight").file.path, context, **options)
-        try:
-            if name in dropped:
-                raise UnsupportedError(DROPPED)
-            model, entrant.load_seconds = timed(load)
-            models[name] = model, judge(name, *check.error_and_limit(model.extend))
-        except UnsupportedError as reason:
-            entrant.unavailable = str(reason)
-        workload.entrants.append(entrant)
-
-    rows = [Row(phase, n, tokens, []) for n in lengths for phase, tokens in (("prompt", n), ("generation", GENERATED))]  # type: ignore[arg-type]
+        if contender := enter(workload, name, dropped, lambda: models.load(name, path, description, check.length)):  # noqa: B023
+            checked = judge(name, *check.error_and_limit(contender.extend)) if contender.extend else Result(name, "ok")
+            entered.append((contender, checked))
+    rows = list(sizes.rows())
     for index, row in enumerate(rows):
         on_round = lambda done: report(f"timing {row.phase} at {row.length}", (index + done) / len(rows))  # noqa: B023, E731
         on_round(0)
-        subjects, prompt = [], ids[: row.length]
-        for model, checked in models.values():
-            row.results.append(result := replace(checked, samples=[]))
-            if result.status == "ok":
-                run = functools.partial(model.generate, prompt, 0, 1)
-                if row.phase == "generation":
-                    run()
-                    run = functools.partial(model.generate, ids[: row.length + 1], row.length, GENERATED)
-                    run()  # Ours saves a recurrent state here.
-                subjects.append(Subject(run, samples=result.samples))
-        if subjects:
-            sampler.sample(subjects, on_round)
+        work, row.results = work_of(row, description.vocabulary), [replace(result, samples=[]) for _, result in entered]
+        calls = {
+            result.contender: (result, functools.partial(contender.timed, work))
+            for (contender, _), result in zip(entered, row.results, strict=True)
+            if result.status == "ok"
+        }
+        row.busy = sample(calls, sampler, on_round)
         workload.rows.append(row)

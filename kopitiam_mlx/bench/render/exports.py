@@ -2,43 +2,51 @@
 
 import csv
 import io
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 from ...support.text import printable
-from ..report import figures
+from ..report import figures, files
 from ..report.figures import Line
 from ..report.records import Report, Workload
-from . import prose
+from . import prose, tables
+from .tables import REMARK, Table
 
 
 def _escaped(text: str) -> str:
     return re.sub(r"([\\`*\[\]<|~$&#@]|(?<!\w)_|_(?!\w)|^[-+>=]|(?<=:)/(?=/))", r"\\\1", printable(text).strip())
 
 
-def _markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[str]) -> str:
-    rule = [":--" if name in left else "--:" for name in columns]
-    cells = ([*map(_escaped, row), *[""] * (len(columns) - len(row))] for row in rows)
-    return "\n".join(f"| {' | '.join(line)} |" for line in (columns, rule, *cells))
+def _markdown_table(shown: Table) -> str:
+    def cells(row: dict[str, str]) -> Iterator[str]:
+        first_figure = next((name for name in shown.columns if name not in ("tokens", *shown.left)), None)
+        for name in shown.columns:
+            text = row.get(REMARK if name == first_figure and REMARK in row else name, "")
+            is_last_word = first_figure is None and name == shown.columns[-1]
+            yield _escaped(text.replace("\n", " ") + f": {row.get(REMARK)}" * (is_last_word and REMARK in row))
+
+    rule = [":--" if name in shown.left else "--:" for name in shown.columns]
+    header = [name.replace("\n", " ") for name in shown.columns]
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *map(cells, shown.rows)))
 
 
 def markdown(report: Report, plots: Sequence[str] = ()) -> str:
-    lines = [figures.lines(workload) for workload in report.workloads]
-    everything = [line for found in lines for line in found]
-    parts = ["# kopitiam-mlx report", _escaped(prose.conclusion(report, everything))]
-    parts.append(
-        "\n".join(f"- {_escaped(text)}" for text in (*prose.heading(report), f"Measured {report.created} by:"))
-    )
-    parts += [
-        f"```\n{printable(report.command).replace('```', '` ` `')}\n```",
-        _escaped(prose.legend(report, everything)),
-    ]
+    lines, parts = [figures.lines(workload) for workload in report.workloads], ["# kopitiam-mlx report"]
+    for is_item, texts in itertools.groupby(prose.summary(report, lines), lambda text: text.startswith("  ")):
+        parts.append("\n".join("- " * is_item + _escaped(text) for text in texts))
+    if found := files.files(report):
+        parts += [_markdown_table(tables.choices(found)), *map(_escaped, prose.about_choices(found))]
     parts += [f"![{name.removesuffix('.svg')}]({name})" for name in plots]
-    for workload, found in zip(report.workloads, lines, strict=True):
+    for workload, own in zip(report.workloads, lines, strict=True):
         parts += [f"## {_escaped(prose.title(workload))}", _escaped(prose.subtitle(workload))]
-        parts.append(_markdown_table(prose.TIMING_COLUMNS, prose.timing_rows(found), ["contender"]))
-        parts.append(_markdown_table(prose.LOADING_COLUMNS, prose.loading_rows(workload), ["contender", "what it is"]))
-        parts += map(_escaped, prose.remarks(workload, found))
+        parts += [_markdown_table(tables.timings(workload, own)), _markdown_table(tables.loading(workload))]
+        parts += map(_escaped, prose.remarks(workload, own))
+    parts += ["## Method", _escaped(prose.legend(report, [line for own in lines for line in own]))]
+    parts.append(
+        "\n".join(f"- {_escaped(text)}" for text in (*prose.software(report), f"Measured {report.created} by:"))
+    )
+    parts.append(f"```\n{printable(report.command).replace('```', '` ` `')}\n```")
     return "\n\n".join(parts) + "\n"
 
 
@@ -70,6 +78,16 @@ def _record(report: Report, workload: Workload, line: Line) -> dict[str, object]
         "peak_load_bytes": line.entrant.peak_load_bytes,
         "partial": report.partial,
         "note": line.result.note,
+        "ours": line.entrant.ours,
+        **{name: getattr(line.row, name) for name in ("tokens", "depth", "parallel", "task", "drafts", "busy")},
+        "drafted": line.result.drafted,
+        "accepted": line.result.accepted,
+        **{name: getattr(workload, name) for name in ("file_bytes", "parameters", "peak_bytes")},
+        **{
+            f"{name}{suffix}": getattr(getattr(workload.quality, name, None), end, None)
+            for name in ("perplexity", "divergence", "agreement")
+            for suffix, end in (("", "value"), ("_low", "low"), ("_high", "high"))
+        },
     }
 
 

@@ -1,48 +1,41 @@
-"""The words and cells that the terminal and Markdown renderings share."""
+"""The words that the terminal and Markdown share."""
 
-import math
 from collections import defaultdict
 
-from ...support.text import byte_size, counted
-from ..report import figures
+from ...support.text import counted
+from ..report import figures, files, statistics
 from ..report.figures import Line, row_label
+from ..report.files import File
 from ..report.records import Report, Workload
-from ..report.statistics import Estimate
+from .tables import number, short_names, times
 
-TIMING_COLUMNS = ("seq", "contender", "ms", "95%", "tok/s", "GFLOP/s", "GB/s", "limit", "speed-up", "error")
-LOADING_COLUMNS = ("contender", "load", "peak", "what it is")
+MOST_LISTED = 4  # lengths of a block; any more are summed up in bands
+_BANDS = {"1 token": range(1, 2), "2 to 16 tokens": range(2, 17), "over 16 tokens": range(17, 2**62)}
 _LIMIT_NAMES = {
     "bandwidth": "memory {} GB/s",
     "int8": "int8 {} GOP/s",
     "float32": "float32 {} GFLOP/s",
     "float16": "float16 {} GFLOP/s",
 }
+NO_LLAMA_CPP = "To compare with llama.cpp, run pip install '.[llama-cpp]' in the checkout (make bench EXTRA=llama-cpp)."
+BUSY = "The machine was busy with other work, which slows some contenders far more than others, so no speed-up is given"
 
 
-def number(value: float | None) -> str:
-    """At least three significant digits."""
-    if value is None:
-        return ""
-    if value >= 99_950:
-        return f"{value / 1000:.0f}k"
-    return f"{value:.{min(max(2 - math.floor(math.log10(value * 1.0005)), 0), 4)}f}"
-
-
-def percent_spread(estimate: Estimate) -> str:
-    return f"±{estimate.spread:.0%}"
-
-
-def heading(report: Report) -> list[str]:
-    machine = report.machine
-    parts = [machine.get(key) for key in ("gpu", "cpu", "instructions")]
+def machine(report: Report) -> str:
+    known = report.machine
+    parts = [known.get(key) for key in ("gpu", "cpu", "instructions")]
     parts += [
-        f"{report.settings.get('threads')} of {machine.get('cores')} cores",
-        machine.get("memory"),
-        machine.get("system"),
+        f"{report.settings.get('threads')} of {known.get('cores')} cores",
+        known.get("memory"),
+        known.get("system"),
     ]
+    return ", ".join(dict.fromkeys(filter(None, parts)))
+
+
+def software(report: Report) -> list[str]:
     versions = ", ".join(f"{name} {version}" for name, version in sorted(report.versions.items()))
-    partial = ["PARTIAL: the run was interrupted, and these are the rows that it finished."] * report.partial
-    return [", ".join(dict.fromkeys(filter(None, parts))), versions, *partial, *report.notes]
+    build = report.settings.get("llama.cpp build")
+    return [f"Software: {versions}.", *[f"llama.cpp was built as {build}."] * bool(build), *report.notes]
 
 
 def title(workload: Workload) -> str:
@@ -51,57 +44,79 @@ def title(workload: Workload) -> str:
 
 def subtitle(workload: Workload) -> str:
     shape = f"{workload.hidden} -> {workload.ffn} -> {workload.hidden}"
-    what = "One block" if workload.kind == "block" else "Whole model, blocks of"
+    what = {"block": "One block", "model": "Whole model, blocks of", "serving": "Served, blocks of"}[workload.kind]
     return f"{what} {shape}, {'/'.join(workload.types)}, {workload.activation}, {workload.dtype}"
 
 
-def _speedup(line: Line) -> str:
-    if line.speedup is None:
-        return ""
-    if line.baseline == line.entrant.name:
-        return "best peer"
-    decimals = 3 if line.speedup.value < 0.1 else 2 if line.speedup.value < 9.995 else 1
-    return f"{line.speedup.value:.{decimals}f}x{percent_spread(line.speedup)}"
+def summary(report: Report, lines: list[list[Line]]) -> list[str]:
+    """What ran, how fast, against what, and whether it was right. A line that starts with spaces is a list's item."""
+    everything, workloads = [line for found in lines for line in found], report.workloads
+    what = {"block": "one feed-forward block of", "model": "the whole of", "serving": "the server with"}
+    named = title(workloads[0]) if len(workloads) == 1 else counted(len(workloads), "file")
+    parts = ["PARTIAL: the run was interrupted, and these are the rows that it finished."] * report.partial
+    parts.append(f"Timed {what[workloads[0].kind] if workloads else ''} {named}, on {machine(report)}.")
+    lead = next((line.entrant.name for line in everything if line.entrant.ours and line.time), None)
+    ours = [line for line in everything if line.entrant.name == lead and line.time]
+    if ours and (len(workloads) == 1 or any(line.baseline for line in ours)):
+        against = ", against the fastest other program (95% interval)" * any(line.baseline for line in ours)
+        means = ", in geometric mean over the files" * (len(workloads) > 1)
+        parts.append(f"Our {lead} backend{against}{means}:")
+        groups = _groups(ours)
+        parts += [f"  {name}: {_verdict(group)}" for name, group in groups.items()]
+    if any(line.row.busy for line in everything):
+        parts.append(f"{BUSY}{'' if all(line.row.busy for line in everything) else ' for some rows'}.")
+    if faults := figures.faults(report):
+        parts.append(f"These were wrong or failed, so their speed doesn't count: {', '.join(faults)}.")
+    elif any(line.result.error is not None for line in everything):
+        is_served = workloads[0].kind == "serving"
+        parts.append(
+            "Speculation changed no token." if is_served else "Every check against the float64 reference passed."
+        )
+    entrants = (entrant for workload in workloads for entrant in workload.entrants)
+    is_missing = any(e.name == "llama.cpp" and "extra" in (e.unavailable or "") for e in entrants)
+    return parts + [NO_LLAMA_CPP] * is_missing
 
 
-def timing_cells(line: Line, first_of_row: bool) -> list[list[str]]:
-    """The line's cells, and those of its queued timing. One that wasn't timed has a remark as its third and last."""
-    result, start = line.result, [row_label(line.row) if first_of_row else "", line.entrant.name]
-    if line.time is None:
-        error = "not finite" if result.error is None else f"{result.error:.1e}, over {result.error_limit or 0:.0e}"
-        return [[*start, f"WRONG: error {error}" if result.status == "wrong" else f"{result.status}: {result.note}"]]
-    flags = "~" if line.drift else "!" if line.noisy else ""
-    shown_error = "" if result.error is None else f"{result.error:.0e}".replace("e-0", "e-")
-    rows = [[*start, *_speed_cells(line, line.time, flags), _speedup(line), shown_error]]
-    if line.queued:
-        rows.append(["", "  queued", *_speed_cells(line, line.queued), "", ""])
-    return rows
+def _groups(lines: list[Line]) -> dict[str, list[Line]]:
+    groups, is_banded = defaultdict(list), len({line.row.length for line in lines}) > MOST_LISTED
+    for line in lines:
+        name = row_label(line.row)
+        if line.row.phase == "block":
+            band = next(band for band, lengths in _BANDS.items() if line.row.length in lengths)
+            name = band if is_banded else counted(line.row.length, "token")
+        groups[name].append(line)
+    return groups
 
 
-def _speed_cells(line: Line, time: Estimate, flags: str = "") -> list[str]:
-    """From the time to the share of the limit, for the line's own time or its queued one."""
-    assert line.time
-    gain = line.time.value / time.value
-    rates = (rate and rate * gain for rate in (line.tokens_per_second, line.gflops, line.gigabytes_per_second))
-    share = "" if line.share is None or not line.bound_by else f"{line.share * gain:.0%} {line.bound_by[0]}"
-    return [number(time.value * 1e3), flags + percent_spread(time), *map(number, rates), share]
-
-
-def timing_rows(lines: list[Line]) -> list[list[str]]:
-    starts = [index == 0 or lines[index - 1].row is not line.row for index, line in enumerate(lines)]
-    return [cells for line, first in zip(lines, starts, strict=True) for cells in timing_cells(line, first)]
-
-
-def loading_rows(workload: Workload) -> list[list[str]]:
-    return [
-        [
-            entrant.name,
-            "" if entrant.load_seconds is None else f"{entrant.load_seconds * 1e3:,.0f} ms",
-            "" if entrant.peak_load_bytes is None else byte_size(entrant.peak_load_bytes),
-            f"unavailable: {entrant.unavailable}" if entrant.unavailable else entrant.description,
-        ]
-        for entrant in workload.entrants
+def _verdict(group: list[Line]) -> str:
+    rate = [f"{number(group[0].tokens_per_second)} tokens/s"] * (len(group) == 1)
+    compared = [line for line in group if line.baseline]
+    peers = " or ".join(sorted({str(line.baseline).partition(":")[0] for line in compared}))
+    if not compared or any(line.row.busy for line in compared):
+        return ", ".join(rate) or ("no speed-up is given" if compared else "no peer ran")
+    pairs = [
+        (next(r.samples for r in line.row.results if r.contender == line.baseline), line.result.samples)
+        for line in compared
     ]
+    if (ratio := statistics.mean_ratio(pairs)).spread > statistics.UNSETTLED:
+        return ", ".join([*rate, f"unsettled against {peers}: try a longer --budget"])
+    return ", ".join([*rate, f"{times(ratio.value)} {peers} ({times(ratio.low)[:-1]} to {times(ratio.high)[:-1]})"])
+
+
+def about_choices(found: list[File]) -> list[str]:
+    parts, names = [], dict(zip(map(id, found), short_names(found), strict=True))
+    if len(found) > 1 and (best := files.unbeaten(found)):
+        listed = ", ".join(names[id(file)] for file in best)
+        parts.append(f"No other file beats these in size, speed of generation and quality at once: {listed}.")
+    if quality := next((file.workload.quality for file in found if file.workload.quality), None):
+        words = f"Quality is from {quality.tokens:,} scored tokens. Lower perplexity (perpl.) is better."
+        if any(file.workload.quality and file.workload.quality.divergence for file in found):
+            words += (
+                f" KL is the divergence from {quality.baseline}, and lower is better; same top is how often both "
+                "find the same token likeliest."
+            )
+        parts.append(words)
+    return [*parts, "Bits are for each weight, memory is a whole process's, and ± is a 95% interval."]
 
 
 def remarks(workload: Workload, lines: list[Line]) -> list[str]:
@@ -122,6 +137,8 @@ def remarks(workload: Workload, lines: list[Line]) -> list[str]:
         found.append(
             f"Step: {long.entrant.name} takes {jump:.1f}x as long at {long.row.length} as at {short.row.length}."
         )
+    if drifted := [f"{line.entrant.name} at {row_label(line.row)}" for line in lines if line.drift]:
+        found.append(f"Speed drifted during the run for {'; '.join(drifted)}.")
     if over := [f"{line.entrant.name} at {row_label(line.row)}" for line in lines if round(line.share or 0, 2) > 1]:
         found.append(
             f"Fault in the method: over 100% of the limit for {', '.join(over)}. "
@@ -132,27 +149,15 @@ def remarks(workload: Workload, lines: list[Line]) -> list[str]:
 
 def legend(report: Report, lines: list[Line]) -> str:
     kinds = {workload.kind for workload in report.workloads}
-    parts = ["tok/s is for one block, not for a model."] * ("block" in kinds)
-    parts += ["ppN is a prompt of N tokens, and tg@N is generation after it."] * ("model" in kinds)
-    parts.append("Times are medians, with 95% intervals. Speed-up is over the fastest correct peer.")
-    if any(line.bound_by for line in lines):
-        parts.append("Limit is the share of the one that binds: memory (m) or arithmetic (a).")
-    parts += ["Queued is the time a call when several are evaluated together."] * any(line.queued for line in lines)
-    parts += ["! marks noise."] * any(line.noisy and not line.drift for line in lines)
-    parts += ["~ marks drift during the run."] * any(line.drift for line in lines)
-    return " ".join(parts)
-
-
-def conclusion(report: Report, lines: list[Line]) -> str:
-    if faults := figures.faults(report):
-        return f"These were wrong or failed, so their speed doesn't count: {', '.join(faults)}."
-    lead = next((line.entrant.name for line in lines if line.entrant.ours and line.time), None)
-    compared = [line for line in lines if line.entrant.name == lead and line.speedup]
-    if not compared:
-        timed = sum(line.time is not None for line in lines)
-        return f"{counted(timed, 'timing')} finished, with no pair of our backend and a peer to compare."
-    ratios = [line.speedup.value for line in compared if line.speedup]
-    span = " to ".join(dict.fromkeys(f"{ratio:.2f}x" for ratio in (min(ratios), max(ratios))))
-    peers = " or ".join(sorted({str(line.baseline).partition(":")[0] for line in compared}))
-    mean = f", {figures.geometric_mean(ratios):.2f}x in geometric mean" if len(ratios) > 1 else ""
-    return f"Our {lead} backend ran at {span} the speed of the fastest peer ({peers}){mean}."
+    meanings = {
+        "tok/s is for one block, not for a model.": "block" in kinds,
+        "Times are medians, and ± is a 95% interval.": True,
+        "Speed-up is over the fastest correct peer.": any(line.baseline for line in lines),
+        "Of limit is the share of what memory or compute allows, whichever binds.": any(n.bound_by for n in lines),
+        "Queued is the time a call when several are evaluated together.": any(line.queued for line in lines),
+        "Accepted is the share of drafted tokens that were right.": any(line.result.drafted for line in lines),
+        "Check says that the program computed what it should, and nothing of a file's quality.": any(
+            line.result.error is not None for line in lines
+        ),
+    }
+    return " ".join(words for words, applies in meanings.items() if applies)

@@ -8,7 +8,7 @@ from ...support.storage import check_destination, save_text
 from ..report.records import Report, to_json
 from . import exports
 
-REPORT_FILES = ("report.json", "report.md", "report.csv", "throughput.svg", "roofline.svg")
+REPORT_FILES = ("report.json", "report.md", "report.csv", "throughput.svg", "roofline.svg", "files.svg")
 
 
 def check_folder(folder: Path, replace: bool) -> None:
@@ -22,7 +22,7 @@ def save_folder(report: Report, folder: Path) -> None:
     if importlib.util.find_spec("matplotlib"):
         from .plots import plots
 
-        pictures = plots(report)
+        pictures = {name: svg.decode() for name, svg in plots(report).items()}
     else:
         print("kopitiam-mlx: plots need the 'plots' extra; `show --report` can add them later", file=sys.stderr)
     texts = {"report.md": exports.markdown(report, list(pictures)), "report.csv": exports.csv_text(report), **pictures}

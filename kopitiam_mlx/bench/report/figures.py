@@ -44,12 +44,22 @@ class Line:
         return self.per_second((self.entrant.weight_bytes or 0) * passes / 1e9)
 
     @property
-    def noisy(self) -> bool:
-        return self.time is not None and self.time.spread > statistics.NOISY
+    def is_unsettled(self) -> bool:
+        """Whether it has a peer, but no ratio to it that can be trusted."""
+        return bool(self.baseline) and self.speedup is None
+
+
+_TASKS = {"edit": "editing code", "quote": "quoting a document", "json": "rewriting JSON", "prose": "free prose"}
+_DRAFTS = {"none": "", "ours": ", ours drafting", "both": ", both drafting"}
 
 
 def row_label(row: Row) -> str:
-    return {"block": "{}", "prompt": "pp{}", "generation": "tg@{}"}[row.phase].format(row.length)
+    if row.phase == "block":
+        return str(row.length)
+    what = f"prompt of {row.length:,}" if row.phase == "prompt" else "generation"
+    before = row.depth if row.phase == "prompt" else row.length * (row.task != "clients")
+    label = _TASKS.get(row.task or "") or what + f" after {before:,}" * bool(before)
+    return label + f", {row.parallel} at once" * (row.parallel > 1) + _DRAFTS[row.drafts]
 
 
 def limit(row: Row, name: str | None) -> float | None:
@@ -81,6 +91,7 @@ def _line(workload: Workload, row: Row, entrant: Entrant, result: Result, best: 
     speedup = None
     if best:
         speedup = Estimate(1, 1, 1) if best is result else statistics.ratio(best.samples, result.samples)
+        speedup = None if row.busy or speedup.spread > statistics.UNSETTLED else speedup
     return Line(
         row,
         entrant,
@@ -105,6 +116,7 @@ def steps(found: list[Line]) -> list[tuple[Line, Line]]:
         (short, long)
         for short, long in itertools.pairwise(timed)
         if short.entrant is long.entrant
+        and not (short.row.busy or long.row.busy)
         and short.time
         and long.time
         and long.time.low / short.time.high > STEP * long.row.length / short.row.length

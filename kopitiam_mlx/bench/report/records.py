@@ -10,7 +10,7 @@ import msgspec
 from ...errors import ReportError
 
 FORMAT = "kopitiam-mlx-report"
-VERSION = 1
+VERSION = 2  # Version 1 lacks only fields that have defaults.
 MAX_REPORT_BYTES = 64 << 20
 MAX_SAMPLES = 1000
 
@@ -48,20 +48,43 @@ class Result:
     error_limit: Amount | None = None
     samples: Samples = field(default_factory=list)
     queued_samples: Samples = field(default_factory=list)
+    drafted: Count | None = None  # tokens, in all its calls
+    accepted: Count | None = None
 
 
 @dataclass
 class Row:
     phase: Literal["block", "prompt", "generation"]
-    length: Size  # the sequence length; for generation, the tokens already in the cache
+    length: Count  # the sequence length; for generation, the tokens already in the cache
     tokens: Size  # that one timed call handles
     results: list[Result]
     limits: dict[str, Samples] = field(default_factory=dict)  # bytes or operations a second
+    depth: Count = 0  # tokens in the cache before a prompt
+    parallel: Size = 1  # sequences at once
+    task: str | None = None  # of a server
+    drafts: Literal["none", "ours", "both"] = "none"  # who speculates
+    busy: bool = False  # whether other processes disturbed it
+
+
+@dataclass
+class Interval:
+    value: Amount
+    low: Amount
+    high: Amount
+
+
+@dataclass
+class Quality:
+    tokens: Size  # that were scored
+    baseline: str
+    perplexity: Interval
+    divergence: Interval | None = None  # None for the baseline itself
+    agreement: Interval | None = None
 
 
 @dataclass
 class Workload:
-    kind: Literal["block", "model"]
+    kind: Literal["block", "model", "serving"]
     name: str
     synthetic: bool
     hidden: Size
@@ -71,6 +94,10 @@ class Workload:
     dtype: str
     entrants: list[Entrant]
     rows: list[Row]
+    file_bytes: Size | None = None
+    parameters: Size | None = None
+    peak_bytes: Size | None = None
+    quality: Quality | None = None
 
 
 @dataclass
@@ -104,8 +131,9 @@ def read_report(given: str) -> Report:
         raise ReportError(f"{path}: not valid JSON, so it is damaged or not a report.json: {error}") from error
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ReportError(f"{path}: not a kopitiam-mlx report")
-    if data.get("version") != VERSION:
-        raise ReportError(f"{path}: the format's version is {data.get('version')!r}, and this release reads {VERSION}")
+    if data.get("version") not in range(1, VERSION + 1):
+        found = repr(data.get("version"))[:40]
+        raise ReportError(f"{path}: the format's version is {found}, and this release reads 1 to {VERSION}")
     try:
         report = msgspec.convert(data, Report)
         for workload in report.workloads:
@@ -120,5 +148,7 @@ def _check_workload(workload: Workload) -> None:
     for row in workload.rows:
         if not all([*row.limits.values(), *(result.samples for result in row.results if result.status == "ok")]):
             raise ValueError(f"at length {row.length}, samples are missing")
+        if row.phase != "generation" and not row.length:
+            raise ValueError("a length is zero")
         if strangers := {result.contender for result in row.results} - names:
             raise ValueError(f"{min(strangers)} has a result but isn't among the entrants")

@@ -1,4 +1,4 @@
-"""Medians and their 95% confidence intervals. Nothing here assumes that times follow any distribution."""
+"""Estimates and their 95% confidence intervals. Nothing here assumes that times follow any distribution."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 LEAST_SAMPLES = 6  # With fewer, even the whole range covers the median less than 95% of the time.
-NOISY = 0.05  # An interval wider than this on either side is flagged.
+UNSETTLED = 0.25  # A ratio whose interval is wider than this on either side isn't stated.
 DRIFT = 0.10
 _RESAMPLES = 2000
 
@@ -32,6 +32,13 @@ def median(samples: Sequence[float]) -> Estimate:
         ways = ways * (count - skipped) // (skipped + 1)
         outside += ways
     return Estimate(float(np.median(ordered)), ordered[skipped], ordered[-1 - skipped])
+
+
+def mean(values: np.ndarray, weights: np.ndarray) -> Estimate:
+    """Of at least 16 values, which is enough for Student's t to be near its expansion in 1 / n."""
+    centre, count = float(np.average(values, weights=weights)), len(values)
+    margin = (1.96 + 2.6 / (count - 1)) * math.sqrt(np.average((values - centre) ** 2, weights=weights) / (count - 1))
+    return Estimate(centre, centre - margin, centre + margin)
 
 
 def ratio(numerator: Sequence[float], denominator: Sequence[float]) -> Estimate:

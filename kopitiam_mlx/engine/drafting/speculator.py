@@ -29,6 +29,8 @@ class Speculator:
         if (stepper.is_lazy and len(jobs) > 1) or marks > max(spare_bytes, 0):
             return best[1]
         most = [min(job.draft_room, stepper.steps_left(len(job.tokens)), LONGEST_DRAFT - 1) for job in jobs]
+        if not any(most):
+            return best[1]
         for job in jobs:
             job.lookup = job.lookup or Lookup(job.tokens)
         chances = {LOOKUP: [job.lookup.chances(count) for job, count in zip(jobs, most, strict=True)]}  # type: ignore[union-attr]

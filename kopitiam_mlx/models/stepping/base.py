@@ -2,7 +2,7 @@
 
 import abc
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 LONGEST_DRAFT = 32
@@ -81,6 +81,10 @@ class Stepper(abc.ABC, Generic[S]):
 
         These tokens are rounded as they would be one at a time. `hidden` is a list that gets their final states.
         """
+
+    def output(self, alone: bool = False) -> Callable[[Any], Any]:
+        """From final hidden states to logits. `alone` gives up the rest of the model, so that it can be freed."""
+        raise NotImplementedError
 
     def extend(self, sequence: S, ids: Sequence[int]) -> Any:
         """The logits after the last of these ids, computed as they are for a prompt."""

@@ -1,7 +1,7 @@
 """Sequences on mlx-lm's caches. A batch of those is padded to its longest, so only similar lengths share one."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -175,6 +175,13 @@ class CacheStepper(Stepper[CacheSequence]):
         if hidden is not None:
             hidden += (states[sequence] for sequence in given)
         return [results[sequence] for sequence in given]
+
+    def output(self, alone: bool = False) -> Callable[[Any], Any]:
+        model = self._model
+        if alone:
+            model[model.description.trunk].layers.clear()
+        dtype = model.description.dtype if self.is_lazy else mx.float32
+        return lambda hidden: model.head(mx.array(hidden, dtype)[None])[0].astype(mx.float32)
 
     def _result(self, values: mx.array) -> Any:
         return values.astype(mx.float32) if self.is_lazy else np.array(values.astype(mx.float32))

@@ -1,7 +1,7 @@
 """Sequences on the CPU's program. Each has its own memory, and a step takes any mix of them."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -82,6 +82,9 @@ class ProgramStepper(Stepper[ProgramSequence]):
         hidden += _parted(self._lowered.final_norm.apply(rows), [len(ids) for _, ids, _ in pieces])
         wanted = [own[-count:] for own, (*_, count) in zip(hidden, pieces, strict=True)]
         return _parted(self._lowered.output.apply(np.concatenate(wanted)), list(map(len, wanted)))
+
+    def output(self, alone: bool = False) -> Callable[[Any], Any]:
+        return self._lowered.output.apply
 
     def _next(self, sequence: ProgramSequence, ids: Sequence[int], wanted: int) -> Advance:
         sequence.ids.extend(ids)
