@@ -30,24 +30,22 @@ class Parser:
         self._forms = {form.start: form for form in syntax.forms if schemas and not form.is_bare}
         self._state: Callable[[], bool] = self._header if syntax.message_end else self._start
         self._held, self._is_final, self._is_whole, self._trims = "", False, False, False
+        self._is_plain = self.is_reasoning = self.is_done = False
         self.feed(opening)
         if self._state in (self._text, self._reasoning):
             self._held = ""
 
-    @property
-    def is_reasoning(self) -> bool:
-        return self._state == self._reasoning
-
-    @property
-    def is_done(self) -> bool:
-        return self._calls_left == 0
-
     def feed(self, text: str) -> tuple[str, str, list[Call]]:
         """The reasoning, text and calls that are now certain."""
+        if self._is_plain:
+            return "", text, []
         self._held += text
         self._thought, self._said, self._called = "", "", list[Call]()
         while not self.is_done and self._state():
             pass
+        self.is_reasoning = self._state == self._reasoning
+        # From here on no marker can count.
+        self._is_plain = self._state == self._text and not (self._forms or self._syntax.message_end or self._trims)
         return self._thought, self._said, self._called
 
     def finish(self, text: str, is_whole: bool) -> tuple[str, str, list[Call]]:
@@ -139,6 +137,7 @@ class Parser:
             return False
         self._called += calls
         self._calls_left = self._calls_left and self._calls_left - len(calls)
+        self.is_done = self._calls_left == 0
         return True
 
     def _header(self) -> bool:

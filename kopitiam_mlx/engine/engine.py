@@ -19,6 +19,7 @@ from .job import Job
 from .options import ALIASES, Options, checked, file_defaults, options_from
 from .reply import Reply
 from .requests import Preparer, Request
+from .sampling import on_host
 from .scheduler import Scheduler
 
 PARALLEL = 32
@@ -56,6 +57,8 @@ class Engine:
         file = tokenizer.detokenizer.vocabulary.file
         stepper = stepper_for(model, (draft[0] if draft else draft_layer_of(model, file)) if speculate else None)
         stepper.prepare()
+        if not stepper.is_lazy:
+            on_host.prepared()
         self.parallel, self.budget = parallel, budget_for(model, stepper, memory, cache_memory)
         self.preparer = Preparer(tokenizer, stepper, self.budget.context)
         self.defaults = file_defaults(file) if defaults is None else _known(defaults)

@@ -14,7 +14,7 @@ from ..models.stepping.base import Output, TokenSequence
 from .drafting.lookup import Lookup, Rate
 from .options import Options
 from .reply import Finish, Likelihood, Reply
-from .sampling import Draw, Logprobs, Sampler
+from .sampling.base import Draw, Logprobs, Sampler
 
 # A draft model that has been given up on is tried again after a while, since the text may have changed.
 _RETRIED_RATE, _RECOVERY = 0.8, 0.001
@@ -46,7 +46,7 @@ class Job:
         self.marks: list[int] = []
         self.drawn: Iterable[Draw] = ()  # tokens that haven't been looked at yet
         self.drafts: Any = []  # the guesses for them
-        self.drafts_are_models = self.runs_alone = self.was_behind = False
+        self.drafts_are_models = self.is_reading = self.runs_alone = self.was_behind = False
         self.lookup: Lookup | None = None
         self.model_rate = Rate(0.6)
 
@@ -61,16 +61,18 @@ class Job:
 
     @property
     def needs_history(self) -> bool:
-        return bool(self.constraint) or self._sampler.has_penalties
+        return bool(self.constraint) or bool(self._sampler.penalties)
 
     @property
     def draft_room(self) -> int:
         """The most drafts that it can take now."""
+        if not self.options.speculate or self.sequence.length < len(self.tokens) - 1:
+            return 0
         usage, budget = self.reply.usage, self.options.reasoning_budget
         room = min(self.most_tokens, self.room) - len(self.tokens) - 1
         if budget >= 0 and (self.reply.is_reasoning or not usage.tokens):  # Tokens are forced from there on.
             room = min(room, budget - usage.reasoning_tokens - 1)
-        return max(room, 0) * (self.options.speculate and self.sequence.length >= len(self.tokens) - 1)
+        return max(room, 0)
 
     def next_ids(self, most: int) -> Any:
         """What the model takes next: tokens that it is behind by, or else the latest one and any drafts."""
@@ -93,10 +95,12 @@ class Job:
             self.reply.prompt_likelihoods.append(_likelihood(token, self._sampler.logprobs(row, token)))
 
     def guess(self, logits: Any, ahead: int) -> Any:
-        return self._sampler.choose(logits, self.tokens, len(self.tokens) - self.prompt_length + ahead)
+        return self._sampler.choose(logits, self.tokens, len(self.tokens) - self.prompt_length + ahead)[0]
 
     def draw(self, logits: Any) -> None:
         """A token from each row. A draft is accepted if it is the token that would have been drawn anyway."""
+        if self.was_behind and self.sequence.length < len(self.tokens):
+            return
         if isinstance(logits, np.ndarray):
             self.drawn = map(self._drawn_on_host, logits)  # Each is drawn only once those before it have been added.
             return
@@ -117,7 +121,7 @@ class Job:
     def _drawn_on_host(self, logits: np.ndarray) -> Draw:
         position = len(self.tokens) - self.prompt_length
         drawn = self._sampler.draw(logits, self.tokens, position, self._forced_mask(len(logits)))
-        if self.constraint and not self.constraint.allows(int(drawn.token)):  # Most draws need no mask.
+        if self.constraint and not self.constraint.allows(drawn.token):  # Most draws need no mask.
             drawn = self._sampler.draw(logits, self.tokens, position, self.constraint.allowed())
         return drawn
 
@@ -149,7 +153,7 @@ class Job:
 
     def _add(self, drawn: Draw) -> int:
         token, usage, now = int(drawn.token), self.reply.usage, time.perf_counter()
-        if not math.isfinite(drawn.peak):
+        if not math.isfinite(drawn.check):
             raise non_finite_error()
         self._first_token = self._first_token or now
         usage.prompt_seconds, usage.seconds = self._first_token - self._started, now - self._first_token
@@ -192,9 +196,8 @@ class Embedding(Job):
         return (kept / (np.linalg.norm(kept) or 1)).astype(np.float32)
 
 
-def _likelihood(token: int, logprobs: Logprobs | None) -> Likelihood:
-    assert logprobs
+def _likelihood(token: int, logprobs: Logprobs) -> Likelihood:
     if not math.isfinite(logprobs.chosen):
         raise non_finite_error()
-    top = zip(logprobs.tokens.tolist(), logprobs.values.tolist(), strict=True)
+    top = zip(*(part if isinstance(part, list) else part.tolist() for part in logprobs[1:]), strict=True)
     return Likelihood(token, float(logprobs.chosen), list(top))

@@ -14,7 +14,8 @@ from .constraints import Compiler, Constraint
 from .job import Embedding, Job
 from .options import Options
 from .reply import Reply
-from .sampling import Sampler
+from .sampling import sampler_for
+from .sampling.base import Sampler
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 _POOLS_LAST = 3  # in a file's `pooling_type`
@@ -89,7 +90,9 @@ class Preparer:
         return prompt
 
     def _sampler(self, options: Options, choice: int = 0) -> Sampler:
-        return Sampler(options, len(self.codec.vocabulary.tokens), self.codec.endings, self._stepper.is_lazy, choice)
+        return sampler_for(
+            options, len(self.codec.vocabulary.tokens), self.codec.endings, self._stepper.is_lazy, choice
+        )
 
 
 def _grammar(chat: Chat, prompt: Prompt, options: Options) -> str | None:

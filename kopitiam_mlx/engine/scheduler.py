@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 from ..models.stepping.base import LONGEST_DRAFT, Stepper
 from ..models.stepping.paired import PairedStepper
 from .budget import Budget
-from .drafting.speculator import Speculator
+from .drafting.speculator import Plan, Speculator
 from .job import Job
 from .prefixes import OPENING, Entry, PrefixCache, shared_length
 from .reply import Finish
@@ -20,6 +22,7 @@ GROWTH = 256  # the least tokens of room that a job is given at a time
 SCORED_CHUNK = 64  # Each of these tokens has a whole row of logits.
 WORTH_WAITING = 64  # tokens that a job will get for nothing, if it waits for a prompt that is being read
 CLEAR_EVERY = 256  # steps; as caches grow, MLX would keep every smaller buffer that they have had
+_CHARGE = operator.attrgetter("charge")
 
 
 class Scheduler:
@@ -29,16 +32,24 @@ class Scheduler:
         self.running: list[Job] = []  # the oldest first
         self.prefixes = PrefixCache(budget.prefixes)
         self.speculator = Speculator(stepper) if speculates else None
+        self._follow: Any = stepper.follow if isinstance(stepper, PairedStepper) else None
         self._steps = 0
 
     def step(self) -> bool:
         """Whether there is more to do."""
         self._steps += 1
-        for job in [job for job in (*self.running, *self.waiting.copy()) if job.reply.is_cancelled]:
-            self._end(job, "cancelled")
-        self._grow()
-        self._admit()
-        self._read_prompts()
+        is_reading = False
+        for job in self.running.copy():
+            if job.reply.is_cancelled:
+                self._end(job, "cancelled")
+            elif len(job.tokens) + 2 * LONGEST_DRAFT >= job.room < job.most_tokens:
+                self._grow(job)
+            is_reading |= job.is_reading
+        if self.waiting:
+            self._admit()
+            is_reading = True
+        if is_reading:
+            self._read_prompts()
         self._generate()
         if self._steps % CLEAR_EVERY == 0:
             mx.clear_cache()
@@ -53,7 +64,7 @@ class Scheduler:
     @property
     def _uncharged(self) -> int:
         """The prefix cache gives way to running jobs, so it isn't counted."""
-        return self._budget.caches - sum(job.charge for job in self.running)
+        return self._budget.caches - sum(map(_CHARGE, self.running))
 
     def _room_for(self, job: Job) -> int:
         return min(len(job.tokens) + max(GROWTH, len(job.tokens) // 8), job.most_tokens)
@@ -71,15 +82,14 @@ class Scheduler:
         self.prefixes.shrink_to(self._uncharged)
         job.sequence.make_room(room, job.prompt_length)
 
-    def _grow(self) -> None:
+    def _grow(self, job: Job) -> None:
         """Where memory runs out, the youngest jobs go back to wait."""
-        for job in [job for job in self.running if len(job.tokens) + 2 * LONGEST_DRAFT >= job.room < job.most_tokens]:
-            room = self._room_for(job)
-            while job in self.running and self._charge(room, []) > self._uncharged + job.charge:
-                self._put_back(self.running[-1])
-            if job in self.running:
-                with self._alone_at_fault(job):
-                    self._give(job, room)
+        room = self._room_for(job)
+        while job in self.running and self._charge(room, []) > self._uncharged + job.charge:
+            self._put_back(self.running[-1])
+        if job in self.running:
+            with self._alone_at_fault(job):
+                self._give(job, room)
 
     def _put_back(self, job: Job) -> None:
         """It will read its tokens again, and draw the same ones after them."""
@@ -98,6 +108,8 @@ class Scheduler:
     # Starting and ending.
 
     def _admit(self) -> None:
+        for job in [job for job in self.waiting.copy() if job.reply.is_cancelled]:
+            self._end(job, "cancelled")
         for job in self.waiting.copy():
             if len(self.running) >= self._parallel or self._charge(self._room_for(job), []) > self._uncharged:
                 return
@@ -113,7 +125,7 @@ class Scheduler:
             if (usable := entry.sequence.nearest(shared)) and usable >= kept:
                 source, kept = entry, usable
             longest = max(longest, shared)
-        for other in (other for other in self.running if other.unread):
+        for other in (other for other in self.running if other.is_reading):
             if shared_length(np.array(other.tokens), wanted) >= max(other.sequence.length, kept) + WORTH_WAITING:
                 return
         room, job.marks = self._room_for(job), self._marks(job, longest if longest >= kept + WORTH_WAITING else 0)
@@ -129,6 +141,7 @@ class Scheduler:
         self.running.append(job)
         self._give(job, room)
         job.start()
+        job.is_reading = bool(job.unread)
         self._interrupt()
         self._mark_if_due(job)
 
@@ -183,7 +196,8 @@ class Scheduler:
     def _together(self, jobs: list[Job], call: Callable[[list[Job]], list[Any]]) -> dict[Job, Any]:
         """Each job's result. If a call for several fails, they start again apart, so that only the guilty one fails."""
         results: dict[Job, Any] = {}
-        for group in filter(None, [[j for j in jobs if not j.runs_alone], *([j] for j in jobs if j.runs_alone)]):
+        groups = [[job] for job in jobs if job.runs_alone]
+        for group in filter(None, [[job for job in jobs if not job.runs_alone], *groups] if groups else [jobs]):
             try:
                 results.update(zip(group, call(group) or [None] * len(group), strict=True))
             except Exception as error:
@@ -196,7 +210,7 @@ class Scheduler:
 
     def _read_prompts(self) -> None:
         """The oldest and the shortest go first by turns, so that neither waits for the other to end."""
-        if not (readers := [job for job in self.running if job.unread]):
+        if not (readers := [job for job in self.running if job.is_reading]):
             return
         self._interrupt()
         if self._steps % 2:
@@ -213,6 +227,7 @@ class Scheduler:
 
         for job, rows in self._together(list(parts), read).items():
             with self._alone_at_fault(job):
+                job.is_reading = bool(job.unread)
                 self._mark_if_due(job)
                 if output:
                     job.observe(parts[job].start, rows)
@@ -222,49 +237,62 @@ class Scheduler:
             self.speculator.interrupt()
 
     def _generate(self) -> None:
-        """Without drafts, a lazy backend's token is looked at only once the model's next call is under way."""
-        speculator, spare = self.speculator, self._uncharged - self.prefixes.bytes
-        ready = [job for job in self.running if not job.unread]
-        if any(len(job.drafts) for job in ready) or (speculator and self._may_draft(speculator, ready)):
-            self._settle(ready)
+        ready, speculator = [job for job in self.running if not job.is_reading], self.speculator
+        if self._stepper.is_lazy:
+            self._generate_lazily(ready)
+            return
+        jobs = [job for job in ready if job.wants_token]
+        plan = speculator.plan(jobs, self._uncharged) if speculator else None
+        results = self._together(jobs, functools.partial(self._advance, jobs, plan))
+        if speculator:
+            speculator.began(jobs, plan)
+            speculator.ended()
+        for job in ready:
+            if job in results or not job.wants_token:
+                self._settle(job, results.get(job))
+
+    def _generate_lazily(self, ready: list[Job]) -> None:
+        """Without drafts, a token is looked at only once the model's next call is under way."""
+        speculator, is_lone = self.speculator, len(ready) == 1
+        if any(len(job.drafts) for job in ready) or (
+            speculator and is_lone and speculator.plan(ready, self._uncharged)
+        ):
+            self._wait_for(ready)
         jobs = [job for job in ready if job in self.running and job.wants_token]
-        plan = ("", [0])
-        if speculator and jobs and not any(job.drawn for job in jobs):
-            plan = speculator.plan(jobs, self._uncharged)
-
-        def advance(group: list[Job]) -> list[Any]:
-            if speculator and group == jobs and any(plan[1]):
-                speculator.draft(jobs, plan)
-            pieces = [(job.sequence, job.next_ids(self._stepper.chunk), len(job.drafts) + 1) for job in group]
-            return self._stepper.advance(pieces, spare)
-
-        results = self._together(jobs, advance)
-        self._settle([job for job in ready if job in self.running and not len(job.drafts)])
+        plan = speculator.plan(jobs, self._uncharged) if speculator and is_lone and not ready[0].drawn else None
+        results = self._together(jobs, functools.partial(self._advance, jobs, plan))
+        self._wait_for([job for job in ready if job in self.running and not len(job.drafts)])
         for job, logits in results.items():
-            if job in self.running and job.sequence.length >= len(job.tokens):
+            if job in self.running:
                 with self._alone_at_fault(job):
                     job.draw(logits)
         if speculator:
             speculator.began(jobs, plan)
-        if not self._stepper.is_lazy:
-            self._settle([job for job in jobs if job in self.running])
 
-    def _may_draft(self, speculator: Speculator, ready: list[Job]) -> bool:
-        """Whether it is worth waiting for a lone job's token, to draft after it."""
-        is_lone = len(ready) == 1 and bool(ready[0].drawn)
-        return is_lone and any(speculator.plan(ready, self._uncharged)[1])
+    def _advance(self, planned: list[Job], plan: Plan | None, jobs: list[Job]) -> list[Any]:
+        stepper = self._stepper
+        if plan and self.speculator and jobs == planned:
+            self.speculator.draft(jobs, plan)
+        pieces = [(job.sequence, job.next_ids(stepper.chunk), len(job.drafts) + 1) for job in jobs]
+        return stepper.advance(pieces, self._uncharged - self.prefixes.bytes if len(jobs) > 1 else 0)
 
-    def _settle(self, jobs: list[Job]) -> None:
-        if waited := [job for job in jobs if job.drawn]:
-            if self._stepper.is_lazy:
-                with contextlib.suppress(Exception):  # It recurs below, for the job that it belongs to.
-                    mx.eval([(job.drawn, job.drafts) for job in waited])  # the step's one wait
+    def _wait_for(self, jobs: list[Job]) -> None:
+        if drawn := [(job.drawn, job.drafts) for job in jobs if job.drawn]:
+            with contextlib.suppress(Exception):  # It recurs below, for the job that it belongs to.
+                mx.eval(drawn)  # the step's one wait
             if self.speculator:
                 self.speculator.ended()
         for job in jobs:
-            with self._alone_at_fault(job):
-                job.settle()
-                if job.finish or len(job.tokens) >= job.most_tokens:
-                    self._end(job, job.finish or "length")
-                elif isinstance(self._stepper, PairedStepper):
-                    self._stepper.follow(job.sequence, job.tokens)  # type: ignore[arg-type]
+            self._settle(job)
+
+    def _settle(self, job: Job, logits: Any = None) -> None:
+        try:
+            if logits is not None:
+                job.draw(logits)
+            job.settle()
+            if job.finish or len(job.tokens) >= job.most_tokens:
+                self._end(job, job.finish or "length")
+            elif self._follow:
+                self._follow(job.sequence, job.tokens)
+        except Exception as error:
+            self._end(job, None, error)

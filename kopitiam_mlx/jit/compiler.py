@@ -77,7 +77,7 @@ def compiled(kernel: Kernel, spec: Hashable) -> Any:
 
     # Numba names cache files after the function. A name for each variant, source and CPU means that processes
     # which share a cache can only ever write the same code to a file.
-    identity = repr((kernel.__module__, spec, cpu_identity()))
+    identity = repr((_own_source(kernel), spec, cpu_identity()))
     name = f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
     entry = types.FunctionType(_entry.__code__, {"body": body, "__name__": __name__}, name)
     entry.__qualname__ = name
@@ -127,6 +127,11 @@ def cpu_features() -> frozenset[str]:
     if _cpu_name().startswith("apple-"):
         features |= {"neon", "dotprod"}  # Every Apple silicon chip has these, and LLVM may list none there.
     return frozenset(features)
+
+
+@functools.cache
+def _own_source(kernel: Kernel) -> str:
+    return hashlib.sha256(Path(kernel.__code__.co_filename).read_bytes()).hexdigest()
 
 
 @functools.cache

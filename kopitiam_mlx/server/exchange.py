@@ -26,7 +26,7 @@ LARGE_BODY_BYTES = 1 << 19  # Such requests are prepared one at a time, apart fr
 QUEUE = 256
 SILENCE_SECONDS = 120  # that a client may take to send its body, or to take a part of a stream
 PING_SECONDS = 5.0
-PACE_SECONDS = 0.025  # between writes to a stream: each takes a core from the model for a moment
+PACE_SECONDS = 0.05  # between writes to a stream: each takes a core from the model for a moment
 
 
 class Service:
@@ -138,9 +138,9 @@ class Exchange:
             for reply in self.replies if events else ():
                 reply.is_awaited = False
             yield b"".join(events)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(PACE_SECONDS if events else PING_SECONDS):
-                    await self._news.wait()
+            alarm = asyncio.get_running_loop().call_later(PACE_SECONDS if events else PING_SECONDS, self._news.set)
+            await self._news.wait()
+            alarm.cancel()
 
 
 def _wake(loop: asyncio.AbstractEventLoop, news: asyncio.Event) -> None:

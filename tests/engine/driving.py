@@ -8,7 +8,7 @@ from kopitiam_mlx.engine.budget import Budget
 from kopitiam_mlx.engine.job import Job
 from kopitiam_mlx.engine.options import Options
 from kopitiam_mlx.engine.reply import Reply
-from kopitiam_mlx.engine.sampling import Sampler
+from kopitiam_mlx.engine.sampling import sampler_for
 from kopitiam_mlx.engine.scheduler import Scheduler
 from kopitiam_mlx.models.stepping import stepper_for
 
@@ -28,7 +28,7 @@ class Driver:
 
     def add(self, prompt, count=6, boundaries=(), **given):
         options = Options(max_tokens=count, **given)
-        sampler = Sampler(options, self.model.description.vocabulary, (), self.stepper.is_lazy)
+        sampler = sampler_for(options, self.model.description.vocabulary, (), self.stepper.is_lazy)
         job = Job(Reply(prompt), options, sampler, self.budget.context)
         job.boundaries = boundaries
         self.scheduler.waiting.append(job)

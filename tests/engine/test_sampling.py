@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kopitiam_mlx.engine.options import Options
-from kopitiam_mlx.engine.sampling import Sampler
+from kopitiam_mlx.engine.sampling import sampler_for
 
 DRAWS = 600
 HISTORY = [*range(30), *range(30), 3, 3]
@@ -33,7 +33,8 @@ def distribution(logits, o):
     for token, count in collections.Counter(HISTORY).items():
         value = values[token] / o.repetition_penalty if values[token] > 0 else values[token] * o.repetition_penalty
         values[token] = value - o.presence_penalty - count * o.frequency_penalty
-    order = sorted(values, key=values.get, reverse=True)[: o.top_k or None]
+    order = sorted(values, key=values.get, reverse=True)
+    order = [token for token in order if values[token] >= values[order[o.top_k - 1]]]
     weights = np.exp([values[token] for token in order])
     last = values[order[min(np.searchsorted(weights.cumsum() / weights.sum(), o.top_p), len(order) - 1)]]
     order = [t for t in order if values[t] >= last and math.exp(values[t] - values[order[0]]) >= o.min_p]
@@ -65,7 +66,7 @@ def distribution(logits, o):
 )
 def test_draws_follow_the_distribution_that_the_options_define(is_lazy, size, given):
     options, logits = Options(**{"temperature": 1, "seed": 1} | given), logits_of(size)
-    wanted, sampler, row = distribution(logits, options), Sampler(options, size, (), is_lazy), logits.copy()
+    wanted, sampler, row = distribution(logits, options), sampler_for(options, size, (), is_lazy), logits.copy()
     row = mx.array(row) if is_lazy else row
     counts = collections.Counter(int(sampler.draw(row, HISTORY, position).token) for position in range(DRAWS))
     assert counts.keys() <= wanted.keys()
@@ -78,18 +79,18 @@ def test_draws_follow_the_distribution_that_the_options_define(is_lazy, size, gi
 def test_logprobs_are_the_models_own(is_lazy):
     logits, rounding = logits_of(2500), 2500 * 2.0**-24  # of a running sum in float32
     options = Options(top_logprobs=20, logit_bias={7: 5})
-    draw = Sampler(options, 2500, (), is_lazy).draw(mx.array(logits) if is_lazy else logits, [], 0)
+    draw = sampler_for(options, 2500, (), is_lazy).draw(mx.array(logits) if is_lazy else logits, [], 0)
     wanted = logits - np.log(np.exp(logits.astype(np.float64)).sum())
     assert (int(draw.token), float(draw.logprobs.chosen)) == (7, pytest.approx(wanted[7], abs=rounding))
-    assert len(set(draw.logprobs.tokens.tolist())) == 20
+    assert len(set(np.array(draw.logprobs.tokens).tolist())) == 20
     assert np.allclose(draw.logprobs.values, np.sort(wanted)[:-21:-1], atol=rounding)
-    assert np.allclose(draw.logprobs.values, wanted[draw.logprobs.tokens.tolist()], atol=rounding)
+    assert np.allclose(draw.logprobs.values, wanted[np.array(draw.logprobs.tokens).tolist()], atol=rounding)
 
 
 def test_a_penalty_sees_a_loop_of_30_tokens():
     logits = np.zeros(300, np.float32)
     logits[[0, 100]] = 5, 4.9
-    assert Sampler(Options(repetition_penalty=1.1), 300, (), False).draw(logits, list(range(30)), 0).token == 100
+    assert sampler_for(Options(repetition_penalty=1.1), 300, (), False).draw(logits, list(range(30)), 0).token == 100
 
 
 @both
@@ -99,5 +100,6 @@ def test_a_penalty_sees_a_loop_of_30_tokens():
 def test_extreme_options_leave_the_best_token(is_lazy, given):
     logits = logits_of(300)
     assert (
-        int(Sampler(Options(**given), 300, (), is_lazy).draw(mx.array(logits) if is_lazy else logits, [], 0).token) == 3
+        int(sampler_for(Options(**given), 300, (), is_lazy).draw(mx.array(logits) if is_lazy else logits, [], 0).token)
+        == 3
     )

@@ -15,7 +15,7 @@ from ...engine.drafting.planning import Planner
 from ...engine.job import Job
 from ...engine.options import Options
 from ...engine.reply import Reply
-from ...engine.sampling import Sampler
+from ...engine.sampling import sampler_for
 from ...engine.scheduler import Scheduler
 from ...errors import UnsupportedError
 from ...models.description import Description
@@ -70,7 +70,7 @@ class OnScheduler(ModelContender):
         def run(prompts: Sequence[list[int]], count: int) -> float:
             options, jobs, start = Options(max_tokens=count), [], time.perf_counter()
             for prompt, kept in zip(prompts, work.kept, strict=True):
-                sampler = Sampler(options, stepper.vocabulary, (), stepper.is_lazy)
+                sampler = sampler_for(options, stepper.vocabulary, (), stepper.is_lazy)
                 jobs.append(job := Job(Reply(prompt), options, sampler, self._context))
                 job.boundaries = [kept]
             scheduler.waiting += jobs
@@ -100,7 +100,7 @@ class Llama(ModelContender):
 
     def __init__(self, path: Path, context: int, name: str) -> None:
         self._options = options = LLAMA_SETUPS[name]
-        self._open: Callable[..., LlamaModel] = functools.partial(LlamaModel, path, **options)
+        self._open: Callable[..., LlamaModel] = lambda *sizes: LlamaModel(path, *sizes, **options)
         self.extend = self._open(context).extend
         where = "the GPU" if options.get("gpu") else f"{ggml.threads()} CPU threads"
         layout, flash = ("plain", "repacked")[options.get("repack", True)], ("off", "auto")[options.get("flash", True)]

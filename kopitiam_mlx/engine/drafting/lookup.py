@@ -54,6 +54,10 @@ class Lookup:
             if at >= 0 and length + _RESUMED > self._length:
                 self._source, self._length = at + length, length + _RESUMED
 
+    @property
+    def chance(self) -> float:
+        return self._rates[self._length].value
+
     def chances(self, most: int) -> list[float]:
         """That each draft is accepted, if those before it are."""
         rates = self._rates[self._length : self._length + most] if self._length else []

@@ -45,8 +45,11 @@ class Planner:
         counts, jobs = [0] * len(chances), len(chances)
         if not any(own and own[0] >= LEAST_CHANCE for own in chances) or not (plain := self._known(situation, "", 0)):
             return 1, counts
-        gains = [(gain, job) for job, own in enumerate(chances) for gain in itertools.accumulate(own, operator.mul)]
-        gains = sorted((pair for pair in gains if pair[0] >= LEAST_CHANCE), reverse=True)
+        gains = []
+        for job, own in enumerate(chances):
+            for gain in itertools.takewhile(LEAST_CHANCE.__le__, itertools.accumulate(own, operator.mul)):
+                gains.append((gain, job))
+        gains.sort(reverse=True)
         totals = [0, *itertools.accumulate(gain for gain, _ in gains)]
         best, chosen, seconds = MARGIN, 0, plain
         for fewer, count in itertools.pairwise(COUNTS):

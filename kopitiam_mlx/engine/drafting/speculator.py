@@ -1,5 +1,6 @@
 """Giving a step's jobs their drafts, from whichever source promises most."""
 
+import operator
 import time
 from collections.abc import Hashable
 from typing import Any
@@ -10,42 +11,40 @@ from ...models.stepping.base import LONGEST_DRAFT, Stepper
 from ...models.stepping.paired import PairedStepper
 from ..job import Job
 from .lookup import Lookup
-from .planning import Planner
+from .planning import LEAST_CHANCE, Planner
 
 LOOKUP, MODEL = "lookup", "model"
 LONGEST_FROM_MODEL = 7
 Plan = tuple[str, list[int]]  # a source, and each job's number of drafts
+_WAS_BEHIND = operator.attrgetter("was_behind")
 
 
 class Speculator:
     def __init__(self, stepper: Stepper[Any]) -> None:
         self._stepper, self.planner = stepper, Planner()
         self._under_way: tuple[Hashable, str, int] | None = None
-        self._clock = 0.0
+        self._clock, self._is_paired = 0.0, isinstance(stepper, PairedStepper)
 
-    def plan(self, jobs: list[Job], spare_bytes: int) -> Plan:
-        stepper, best = self._stepper, (1.0, (LOOKUP, [0] * len(jobs)))
-        marks = 0 if stepper.rewinds_drafts else sum(stepper.mark_bytes(len(job.tokens)) for job in jobs)
-        if (stepper.is_lazy and len(jobs) > 1) or marks > max(spare_bytes, 0):
-            return best[1]
-        most = [min(job.draft_room, stepper.steps_left(len(job.tokens)), LONGEST_DRAFT - 1) for job in jobs]
-        if not any(most):
-            return best[1]
+    def plan(self, jobs: list[Job], spare_bytes: int) -> Plan | None:
+        """None if no drafts would pay."""
+        stepper, is_paired, is_promising = self._stepper, self._is_paired, False
         for job in jobs:
-            job.lookup = job.lookup or Lookup(job.tokens)
-        chances = {LOOKUP: [job.lookup.chances(count) for job, count in zip(jobs, most, strict=True)]}  # type: ignore[union-attr]
-        if isinstance(stepper, PairedStepper):
+            if job.options.speculate:
+                job.lookup = job.lookup or Lookup(job.tokens)
+                is_promising |= is_paired or job.lookup.chance >= LEAST_CHANCE
+        if not is_promising:
+            return None
+        if not stepper.rewinds_drafts and sum(stepper.mark_bytes(len(job.tokens)) for job in jobs) > spare_bytes:
+            return None
+        most = [(job, min(job.draft_room, stepper.steps_left(len(job.tokens)), LONGEST_DRAFT - 1)) for job in jobs]
+        chances = {LOOKUP: [job.lookup.chances(count) if job.lookup else [] for job, count in most]}
+        if is_paired:
             # A GPU's drafts aren't read before they are checked, so nothing on the host may depend on them.
-            usable = (
-                count * (not (stepper.is_lazy and job.needs_history)) for job, count in zip(jobs, most, strict=True)
-            )
-            chances[MODEL] = [
-                [job.model_rate.value] * min(count, LONGEST_FROM_MODEL) for job, count in zip(jobs, usable, strict=True)
-            ]
-        for source, own in chances.items():
-            speedup, counts = self.planner.plan(_situation(jobs), source, own)
-            best = max(best, (speedup, (source, counts)), key=lambda option: option[0])
-        return best[1]
+            most = [(job, 0 if stepper.is_lazy and job.needs_history else count) for job, count in most]
+            chances[MODEL] = [[job.model_rate.value] * min(count, LONGEST_FROM_MODEL) for job, count in most]
+        plans = [(*self.planner.plan(_situation(jobs), source, own), source) for source, own in chances.items()]
+        _, counts, source = max(plans)
+        return (source, counts) if any(counts) else None
 
     def draft(self, jobs: list[Job], plan: Plan) -> None:
         source, counts = plan
@@ -74,9 +73,9 @@ class Speculator:
 
     # A step's cost is the time from one look at its results to the next.
 
-    def began(self, jobs: list[Job], plan: Plan) -> None:
-        is_usual = bool(jobs) and not any(job.was_behind for job in jobs)
-        self._under_way = (_situation(jobs), plan[0], sum(plan[1])) if is_usual else None
+    def began(self, jobs: list[Job], plan: Plan | None) -> None:
+        source, count = (plan[0], sum(plan[1])) if plan else ("", 0)
+        self._under_way = (_situation(jobs), source, count) if jobs and not any(map(_WAS_BEHIND, jobs)) else None
 
     def ended(self) -> None:
         now = time.perf_counter()
@@ -89,4 +88,4 @@ class Speculator:
 
 
 def _situation(jobs: list[Job]) -> Hashable:
-    return len(jobs), (sum(len(job.tokens) for job in jobs) // 512).bit_length()
+    return len(jobs), (sum([len(job.tokens) for job in jobs]) // 512).bit_length()

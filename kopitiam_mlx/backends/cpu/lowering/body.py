@@ -15,6 +15,7 @@ from ..runtime.memory import scratch
 from ..runtime.programs import Count, KernelCall, Wave
 from .section import Mode, Section
 from .state import Store
+from .turns import Turns
 from .views import View
 
 NO_WINDOW = 2**30
@@ -58,7 +59,7 @@ class Body(Section):
         self._sequences = np.zeros((MAX_TOKENS, heads.SEQUENCE_WORDS), np.int64)
         self._caches = np.ones((len(stores) + len(self.memories), MAX_TOKENS, heads.CACHE_WORDS), np.int64)
         self._factors: dict[Rope, np.ndarray] = {}
-        self._lanes = isa.lanes
+        self._lanes, self._turns = isa.lanes, Turns()
         self._attentions: dict[tuple[Heads, int], None] = {}  # each kind, with its window
         self._partials, self._split_counts = (
             scratch("partial attention", (1 << 22,), np.uint8),
@@ -74,13 +75,11 @@ class Body(Section):
             self._ids[tokens : tokens + length] = run.ids
             self._sequences[number] = tokens, length, run.past, run.seen_from, run.real_until
             self._caches[:, number] = run.caches
+            for rope, factors in self._factors.items():
+                self._turns.fill(factors[tokens : tokens + length], rope, run.past - run.seen_from, run.is_long)
             if run.carried is not None:
                 self._input.array()[tokens : tokens + length, : run.carried.shape[1]] = run.carried
             tokens += length
-        positions = np.array([run.past - run.seen_from + at for run in runs for at in range(len(run.ids))])
-        is_long = np.array([run.is_long for run in runs]).repeat(lengths)
-        for rope, factors in self._factors.items():
-            _fill(factors[:tokens], rope, positions, is_long)
         counts = self._bulk_tasks(lengths) if in_bulk else self._split_tasks(runs, tokens)
         return self.run(tokens, in_bulk, counts | {_SHARES_OF_SEQUENCES.name: len(runs)})
 
@@ -124,7 +123,6 @@ class Body(Section):
         rope, out = node.setting, View.new(node.shape)
         if rope not in self._factors:
             self._factors[rope] = np.zeros((ROOM, 2, rope.head_size), np.float32)
-            self._factors[rope][:, 0] = 1  # for the elements that don't turn
         partners = np.arange(rope.head_size)
         partners[rope.pairs] = rope.pairs[::-1]
         spec = x.places.size // rope.head_size, tuple(partners.tolist())
@@ -191,14 +189,3 @@ class Body(Section):
 
         self.across_tokens(make)
         return views[0]
-
-
-def _fill(factors: np.ndarray, rope: Rope, positions: np.ndarray, is_long: np.ndarray) -> None:
-    """factors: `[tokens, 2, head size]`, such that a head turns into `head * first + head[partners] * second`."""
-    (first, second), angles, magnitude = rope.pairs, rope.angles(positions, is_long), rope.magnitude
-    if rope.temperature:
-        factors[:, 0] = warmth = rope.temperature.at(positions)[:, None]
-        magnitude = magnitude * warmth
-    factors[:, 0, first] = factors[:, 0, second] = np.cos(angles) * magnitude
-    factors[:, 1, second] = sines = np.sin(angles) * magnitude
-    factors[:, 1, first] = -sines
