@@ -53,6 +53,15 @@ class InstructionSet:
         first, second = _halves((quad_even * x_even + quad_odd * x_odd).view(I32), 16)
         return total + first + second
 
+    def with_field(self, codes: Value | None, word: Value, start: int, width: int, low: int) -> Value:
+        """Each byte's bits from `low` up become a field of the word's byte, and those below come from `codes`."""
+        right = start - low
+        field = (word >> right if right >= 0 else word << -right) & ((2**width - 1) << low) * 0x01010101
+        return field if codes is None else codes | field
+
+    def widen_bytes(self, values: Value) -> Value:
+        return values.to(I32)
+
     def lookup(self, table: Sequence[int], quad: Value) -> Value:
         """Replace each byte by its entry in a table of at most 16."""
         codes = quad.view(I8)
@@ -160,8 +169,11 @@ class _Avx512Vnni(_X86):
 
 
 @dataclass(frozen=True)
-class _Avx2(_X86):
-    """Pairs of products are summed in int16 for as long as that can't saturate."""
+class Avx2(_X86):
+    """Pairs of products are summed in int16 for as long as that can't saturate. Widening them multiplies for free."""
+
+    def pair_sums(self, first: Value, second: Value) -> Value:
+        return self.native("llvm.x86.avx2.pmadd.wd", I32, first, second)
 
     @staticmethod
     def _quads_in_int16(form: Coded) -> int:
@@ -170,9 +182,16 @@ class _Avx2(_X86):
     def offset(self, form: Coded) -> int:
         return super().offset(form) if self._quads_in_int16(form) else 0
 
-    def dots(self, sums: list[Value], quads: Sequence[Value], inputs: Sequence[Address], form: Coded) -> list[Value]:
+    def dots(
+        self,
+        sums: list[Value],
+        quads: Sequence[Value],
+        inputs: Sequence[Address],
+        form: Coded,
+        times: Value | None = None,
+    ) -> list[Value]:
         code, run = quads[0].code, self._quads_in_int16(form)
-        ones = code.constant(1, I16, 2 * self.panel_rows)
+        times = code.constant(1, I16, 2 * self.panel_rows) if times is None else times
         sums, pending = list(sums), dict[int, Value]()
         for index, quad in enumerate(quads):
             weights = quad.view(I8)
@@ -187,7 +206,7 @@ class _Avx2(_X86):
                 if run and (index + 1) % run and index + 1 < len(quads):
                     pending[token] = pairs
                 else:
-                    sums[token] = self.pinned(sums[token] + self.native("llvm.x86.avx2.pmadd.wd", I32, pairs, ones))
+                    sums[token] = self.pinned(sums[token] + self.pair_sums(pairs, times))
         return sums
 
 
@@ -202,6 +221,18 @@ class _ArmDot(_Native):
     def dot(self, total: Value, quad: Value, x: Value) -> Value:
         return self.native("llvm.aarch64.neon.sdot.v4i32.v16i8", I32, total, quad.view(I8), x.view(I8))
 
+    def with_field(self, codes: Value | None, word: Value, start: int, width: int, low: int) -> Value:
+        # Arm shifts bytes, and can shift one into another.
+        field = word.view(I8) >> start & 2**width - 1
+        if codes is None:
+            return field.view(I32)
+        halves = zip(codes.view(I8).split(2), field.split(2), strict=True)
+        name, kind = "llvm.aarch64.neon.vsli.v16i8", vector_type(I8, 16)
+        return concatenated([word.code.call(name, kind, a.raw, b.raw, I32(low)) for a, b in halves]).view(I32)
+
+    def widen_bytes(self, values: Value) -> Value:
+        return values.code.pinned(values.to(I16), "w").to(I32)  # In one step, LLVM takes twice the instructions.
+
     def pause(self, code: Code) -> None:
         code.call("llvm.aarch64.isb", VOID, I32(15))
 
@@ -212,7 +243,7 @@ INSTRUCTION_SETS = {  # fastest first
     entry.name: entry
     for entry in (
         _Avx512Vnni("avx512-vnni", _AVX512_FEATURES, 16, 32, 6, "llvm.x86.avx512.pshuf.b.512", "v"),
-        _Avx2("avx2", _AVX2_FEATURES, 8, 16, 4, "llvm.x86.avx2.pshuf.b", "x"),
+        Avx2("avx2", _AVX2_FEATURES, 8, 16, 4, "llvm.x86.avx2.pshuf.b", "x"),
         _ArmDot("arm-dot", ("neon", "dotprod"), 4, 32, 6, "llvm.aarch64.neon.tbl1.v16i8", "w"),
         InstructionSet(),
     )

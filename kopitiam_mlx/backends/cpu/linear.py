@@ -34,7 +34,7 @@ class PanelMatrix:
         self.rows, self.columns = matrix.shape[0] // experts, matrix.shape[1]
         self.layout = Layout(form, isa)
         self.encoding = inputs.Encoding.of(self.layout)
-        self.has_bulk = bulk_products.suits(self.layout)
+        self.bulk_encoding = bulk_products.bulk_encoding(self.layout)
         self.records = pack(matrix, self.layout, experts)
         self.tasks, self.steps = whole_steps(self.rows), whole_steps(self.columns)
         self.max_tile = isa.tile if isinstance(form, Coded) else isa.float_tile
@@ -50,7 +50,7 @@ class PanelMatrix:
         return {"weights": self.records, "records": self.records.shape[2], "scale": self.scale}
 
     def encoding_for(self, in_bulk: bool) -> inputs.Encoding:
-        return bulk_products.encoding_for(self.layout.isa) if in_bulk and self.has_bulk else self.encoding
+        return self.bulk_encoding if in_bulk and self.bulk_encoding else self.encoding
 
     def product(self, x: np.ndarray, tile: int, out: np.ndarray, in_bulk: bool = False) -> KernelCall:
         """x: encoded. out: `[tokens, padded rows]`, or `[threads, tokens, a task's rows]` for a call that follows."""
@@ -62,7 +62,7 @@ class PanelMatrix:
             "thread_stride": out.strides[0] if by_thread else 0,
             "token_stride": out.strides[-2],
         }
-        if in_bulk and self.has_bulk:
+        if in_bulk and self.bulk_encoding:
             return KernelCall(bulk_products.bulk_product, (self.layout, tile), arguments)
         arguments |= {"spare": 0, "spare_stride": 0, "streaming": streaming}
         if expanded := self.layout.expanded:

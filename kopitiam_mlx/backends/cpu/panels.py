@@ -86,6 +86,8 @@ class Layout:
         """For each step of one record."""
         if parts.indices is not None and isinstance(self.form, Coded) and self.form.lattice:
             return self.form.lattice.stored(parts.indices, codes, NIBBLE_COLUMNS)
+        if isinstance(self.form, Coded) and self.form.bits == 8:  # Whole bytes are stored as they are multiplied.
+            codes += self.isa.offset(self.form) - self.form.zero
         return [concatenated([_plane(own, low, bits) for low, bits in self.planes]) for own in codes.split(self.steps)]
 
 

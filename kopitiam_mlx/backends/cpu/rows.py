@@ -57,7 +57,7 @@ class RowFunction:
 
     def _prepare(self, tokens: int, dtype: np.dtype) -> _Prepared:
         first, last = self.matrices[0], self.matrices[-1]
-        in_bulk = tokens >= BULK_FROM and any(matrix.has_bulk for matrix in self.matrices)
+        in_bulk = tokens >= BULK_FROM and any(matrix.bulk_encoding for matrix in self.matrices)
         largest = min(matrix.max_tile for matrix in self.matrices)
         tile = largest if in_bulk else best_tile(tokens, largest)
         padded = round_up(tokens, tile)

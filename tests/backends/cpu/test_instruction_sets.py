@@ -57,15 +57,15 @@ def test_the_largest_codes_and_inputs_do_not_saturate(isa, name, byte):
     stored, raw = FORMATS[name], random_matrix(name, (32, 256)).raw().copy()
     blocks = raw.reshape(-1, stored.block_bytes)
     blocks[:, slice(0, -2) if name == "Q6_K" else slice(4 if stored.form.has_min else 2, None)] = byte
-    matrix, x = (
-        km.QuantizedMatrix.from_bytes(name, name, raw),
-        np.float32([[127], [-127], [127]]) * np.ones(256, np.float32),
-    )
-    assert worst_error(cpu.CpuLinear(matrix)(mx.array(x)), km.reference.linear(x.astype(float), matrix)) < 1e-4
+    matrix = km.QuantizedMatrix.from_bytes(name, name, raw)
+    # The bulk kernel rounds to a 126th of what a block could hold. IQ3_XXS's least value is 4, and its greatest 62.
+    for tokens, limit in ((3, 1e-4), (33, (62 / 4 / 2 if name == "IQ3_XXS" else 1) / 126)):
+        x = np.resize(np.float32([127, -127]), (tokens, 1)) * np.ones(256, np.float32)
+        assert worst_error(cpu.CpuLinear(matrix)(mx.array(x)), km.reference.linear(x.astype(float), matrix)) < limit
 
 
 @pytest.mark.parametrize("name", [name for name, stored in FORMATS.items() if stored.block_weights == 256])
-def test_widened_weights_are_within_rounding_of_the_real_ones(isa, name):
+def test_the_bulk_kernels_weights_are_within_rounding_of_the_real_ones(isa, name):
     """The inputs pick out single weights. A step of rounding is under a 126th of what a block could hold."""
     matrix = random_matrix(name, (45, 512))
     wanted = km.reference.dequantize(matrix).T[::3]
@@ -121,3 +121,12 @@ def test_a_set_that_the_cpu_lacks_is_refused(monkeypatch):
     monkeypatch.setenv("KOPITIAM_ISA", next(name for name in INSTRUCTION_SETS if name not in NATIVE))
     with pytest.raises(km.UnsupportedError, match="this CPU has only"):
         km.GatedMLP(random_block(), "cpu")
+
+
+@pytest.mark.parametrize(("type_name", "most"), [("Q4_0", 155), ("Q8_0", 140), ("Q4_K", 200), ("Q6_K", 270)])
+def test_the_arm_kernel_wastes_no_vector_instructions(type_name, most):
+    """For one step of six tokens, of which 96 are the dot products themselves."""
+    layout = Layout(FORMATS[type_name].form, INSTRUCTION_SETS["arm-dot"])
+    blocks = re.split(r"\n\.?LBB", cross.assembly(products.product, (layout, 6), "arm-dot"))
+    (inner,) = (block for block in blocks if "sdot" in block)
+    assert 96 < len(re.findall(r"\n\t(?!ld|st|mov)\w+\tv\d", inner)) <= most

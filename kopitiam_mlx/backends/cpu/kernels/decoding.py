@@ -68,15 +68,12 @@ class CodedRecord:
         for low, width in self.layout.planes:
             word, place = divmod(index, 8 // width)
             plane = self.word(step, low + word)
-            if width < 8:
-                right = place * width - low
-                plane = (plane >> right if right >= 0 else plane << -right) & ((2**width - 1) << low) * 0x01010101
-            codes = plane if codes is None else codes | plane
+            codes = plane if width == 8 else isa.with_field(codes, plane, place * width, width, low)
         assert codes is not None
         offset = isa.offset(form)
         if form.codebook:
             return isa.lookup([value + offset for value in form.codebook], codes)
-        return (codes.view(I8) + (offset - form.zero)).view(I32)
+        return codes if form.bits == 8 else (codes.view(I8) + (offset - form.zero)).view(I32)
 
     def block_factor(self, field: str, index: int = 0) -> Value:
         """A block's scale or minimum. The form's constant factor is left for the end of the sum."""
@@ -93,8 +90,12 @@ class CodedRecord:
         """The whole scale or minimum of one group of one step."""
         form = self.form
         factor = self.block_factor(field, group if form.block < STEP else 0)
-        if not form.grouped:
-            return factor
-        if form.lattice:
-            return factor * form.lattice.scale(self._rest(step), group).to(F32)
-        return factor * self._group(field, step, group).load(I8, self.rows).to(I32).to(F32)
+        return factor * self.group_code(field, step, group).to(F32) if form.grouped else factor
+
+    def group_code(self, field: str, step: Value, group: int) -> Value:
+        """What a group multiplies its block's scale or minimum by, as int32."""
+        if not self.form.grouped:
+            return self.start.code.constant(1, I32, self.rows)
+        if self.form.lattice:
+            return self.form.lattice.scale(self._rest(step), group)
+        return self.layout.isa.widen_bytes(self._group(field, step, group).load(I8, self.rows))

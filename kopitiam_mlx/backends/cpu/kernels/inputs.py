@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ....formats.activations import Activation
 from ....formats.form import Dense
-from ....jit.vectors import F32, I8, I32, Address, Code, Value, concatenated, exp, rounded
+from ....jit.vectors import F32, I8, I16, I32, Address, Code, Value, concatenated, exp, rounded
 from ..instruction_sets import InstructionSet
 from ..panels import STEP, Layout
 
@@ -16,13 +16,14 @@ class Encoding:
     """How one step of one token is stored. A product's input is `[tiles, steps, tokens in a tile]` of these.
 
     For dense weights, as 32 floats. Otherwise as 32 int8 values, their float32 scale, and a word for each group: the
-    group's sum in float32 if the weights have a minimum, or else the int32 that cancels the weights' offset.
+    group's negated sum in float32 if the weights have a minimum, or else the int32 that cancels the weights' offset.
     """
 
     group: int = 0  # zero for dense weights
     offset: int = 0
     has_min: bool = False
     columns: int = STEP  # in a step; more for the bulk kernel
+    sum_bytes: int = 4  # With 2, a group has its plain sum, in int16.
 
     @classmethod
     def of(cls, layout: Layout) -> "Encoding":
@@ -39,7 +40,7 @@ class Encoding:
 
     @property
     def step_bytes(self) -> int:
-        return self.sums_at + 4 * (self.columns // self.group) if self.group else 4 * self.columns
+        return self.sums_at + self.sum_bytes * (self.columns // self.group) if self.group else 4 * self.columns
 
     def store(self, target: Address, values: Value) -> None:
         if not self.group:
@@ -53,7 +54,12 @@ class Encoding:
         (target + self.scale_at).store(scale)
         for index, group in enumerate(whole.split(self.columns // self.group)):
             total = group.sum()
-            (target + (self.sums_at + 4 * index)).store(total.to(F32) * scale if self.has_min else total * -self.offset)
+            (target + (self.sums_at + self.sum_bytes * index)).store(self._summary(total, scale))
+
+    def _summary(self, total: Value, scale: Value) -> Value:
+        if self.sum_bytes == 2:
+            return total.to(I16)
+        return total.to(F32) * -scale if self.has_min else total * -self.offset
 
 
 def convert_rows(

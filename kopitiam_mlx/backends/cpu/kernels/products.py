@@ -117,7 +117,7 @@ def _add_coded_record(
             for x, dot, total in zip(xs, dots, totals, strict=True):
                 total.value = (dot.to(F32) * scale).fma((x + encoding.scale_at).load(F32), total.value)
             if form.has_min:
-                minimum = -record.group_factor("mins", step, group)
+                minimum = record.group_factor("mins", step, group)
                 for at, total in zip(sums, totals, strict=True):
                     total.value = minimum.fma(at.load(F32), total.value)
 
