@@ -38,6 +38,7 @@ def choose(
     gaps: Address,
     tokens: Address,
     counts: Address,
+    spare: Address,
     results: Address,
 ) -> None:
     """`allowed` is a byte for each token, or null. `coldness` is 1 / temperature. `counts` starts and ends as zeros."""
@@ -63,7 +64,7 @@ def choose(
     # Top-p needs the weight of all that top-k keeps, even under the floor.
     bound, total = Variable(code, (top_p < 1.0).where(code.constant(_NOTHING, F32), floor)), Variable(code, peak * 0.0)
     with code.when(count <= GROUPS):  # At least `count` logits are no less than that many groups' greatest.
-        bound.value = _Row(peaks, code.integer(GROUPS)).threshold(_ones, count.to(F32)).at_least(bound.value)
+        bound.value = _Row(peaks, code.integer(GROUPS)).threshold(count.to(F32)).at_least(bound.value)
     with code.when((count >= size) & (top_p < 1.0)):  # All that lie further down weigh less than top-p drops.
         total.value = whole.sum(lambda values: _weights(values - peak))
         bound.value = _rough_log((1.0 - top_p) / size.to(F32)).at_least(floor)
@@ -72,14 +73,12 @@ def choose(
 
     least, ceiling = Variable(code, code.constant(-3e38, F32)), Variable(code, code.constant(0, F32))
     with code.when(count < kept.length):
-        least.value = kept.threshold(_ones, count.to(F32))
+        least.value = kept.threshold(count.to(F32), None, spare)
     with code.when(top_p < 1.0):
         with kept.each() as (first, values):  # Bisection would otherwise compute these again and again.
             (changed + 4 * first).store((values >= least.value).where(_weights(values), 0.0))
         total.value = (total.value > 0.0).where(total.value, _Row(changed, kept.length).sum(lambda weights: weights))
-        least.value = kept.threshold(
-            lambda first: (changed + 4 * first).load(F32, LANES), top_p * total.value
-        ).at_least(least.value)
+        least.value = kept.threshold(top_p * total.value, changed, spare).at_least(least.value)
     lowest = least.value.at_least(floor)
     with code.when(xtc_threshold < 1.0):  # Of those over the threshold, only the least likely stays.
         likely = xtc_threshold * kept.sum(lambda values: (values >= lowest).where(_weights(values), 0.0))
@@ -95,10 +94,6 @@ def choose(
 
 def _weights(gaps: Value) -> Value:
     return exp(gaps.at_least(-NEGLIGIBLE))
-
-
-def _ones(first: Value) -> Value:
-    return first.code.constant(1, F32, LANES)
 
 
 def _rough_log(value: Value) -> Value:
@@ -123,19 +118,58 @@ class _Row:
             total.value += term(values)
         return total.value.sum()
 
-    def threshold(self, weight: Callable[[Value], Value], wanted: Value) -> Value:
-        """The greatest value, of these that are at most zero, such that those from it up weigh as much as is wanted."""
+    def threshold(self, wanted: Value, weights: Address | None = None, spare: Address | None = None) -> Value:
+        """The greatest value, of these that are at most zero, such that those from it up weigh as much as is wanted.
+
+        Without weights each counts as one. With room to spare, a long row is soon cut down to what is still in doubt.
+        """
         code = self.code
         # The bits of a size rise with it, so bisecting them ends on a value that is there.
         low, high = Variable(code, code.constant(0, I32)), Variable(code, code.constant(0x7F7FFFFF, I32))
-        with code.loop() as leave_if:
-            leave_if(low.value >= high.value)
-            middle, total = (low.value + high.value) >> 1, code.zeros(LANES)
+
+        def weight(at: Address | None, first: Value) -> Value:
+            return code.constant(1, F32, LANES) if at is None else (at + 4 * first).load(F32, LANES)
+
+        def bisect(row: _Row, at: Address | None, before: Value, until: int) -> None:
+            with code.loop() as leave_if:
+                leave_if(high.value - low.value <= until)
+                middle, total = (low.value + high.value) >> 1, code.zeros(LANES)
+                with row.each() as (first, values):
+                    total.value += (values >= -middle.view(F32)).where(weight(at, first), 0.0)
+                is_enough = before + total.value.sum() >= wanted
+                low.value, high.value = is_enough.where(low.value, middle + 1), is_enough.where(middle, high.value)
+
+        bisect(self, weights, wanted * 0.0, 0 if spare is None else 1 << 21)
+        if spare is not None:
+            doubtful, before = (
+                (_Growing(spare + 4 * half * (self.length + LANES)) for half in range(2)),
+                code.zeros(LANES),
+            )
+            own_values, own_weights = doubtful
             with self.each() as (first, values):
-                total.value += (values >= -middle.view(F32)).where(weight(first), 0.0)
-            is_enough = total.value.sum() >= wanted
-            low.value, high.value = is_enough.where(low.value, middle + 1), is_enough.where(middle, high.value)
+                is_over = values > -low.value.view(F32)
+                before.value += is_over.where(weight(weights, first), 0.0)
+                is_doubtful = (values >= -high.value.view(F32)) & (values <= -low.value.view(F32))
+                own_values.add(values, is_doubtful)
+                own_weights.add(weight(weights, first), is_doubtful)
+            bisect(own_values.row(), own_weights.start, before.value.sum(), 0)
         return -low.value.view(F32)
+
+
+class _Growing:
+    def __init__(self, start: Address) -> None:
+        self.start, self._length = start, Variable(start.code, start.code.integer(0))
+
+    def add(self, values: Value, is_kept: Value) -> None:
+        code, bits = self.start.code, is_kept.view(I16).lane(0)
+        with code.when(bits.equals(0) ^ 1):
+            target = self.start + 4 * self._length.value
+            code.call(f"llvm.masked.compressstore.v{LANES}i32", VOID, values.view(I32).raw, target.raw, is_kept.raw)
+            self._length.value += bits.generic("ctpop").to(I64, signed=False)
+
+    def row(self) -> _Row:
+        (self.start + 4 * self._length.value).store(self.start.code.constant(_NOTHING, F32, LANES))
+        return _Row(self.start, self._length.value)
 
 
 def _copied(logits: Address, out: Address, size: Value, peaks: Address) -> Value:
@@ -171,25 +205,11 @@ def _penalise(logits: Address, penalty: Address, history: Address, length: Value
 
 def _candidates(row: _Row, peak: Value, bound: Value, gaps: Address, tokens: Address) -> _Row:
     """Those that lie no further than the bound under the peak, in order."""
-    code, length = row.code, Variable(row.code, row.code.integer(0))
+    own_gaps, own_tokens = _Growing(gaps), _Growing(tokens)
     with row.each() as (first, values):
-        is_kept = values - peak >= bound
-        bits = is_kept.view(I16).lane(0)
-        with code.when(bits.equals(0) ^ 1):
-            for target, own in (
-                (gaps, (values - peak).view(I32)),
-                (tokens, code.constant(range(LANES), I32) + first.to(I32)),
-            ):
-                code.call(
-                    f"llvm.masked.compressstore.v{LANES}i32",
-                    VOID,
-                    own.raw,
-                    (target + 4 * length.value).raw,
-                    is_kept.raw,
-                )
-            length.value += bits.generic("ctpop").to(I64, signed=False)
-    (gaps + 4 * length.value).store(code.constant(_NOTHING, F32, LANES))
-    return _Row(gaps, length.value)
+        own_gaps.add(values - peak, is_kept := values - peak >= bound)
+        own_tokens.add(row.code.constant(range(LANES), I32) + first.to(I32), is_kept)
+    return own_gaps.row()
 
 
 def _crossing(weights: _Row, share: Value) -> Value:

@@ -24,7 +24,7 @@ class _Room(threading.local):
     """Scratch memory for each vocabulary's size."""
 
     def __init__(self) -> None:
-        self.of = functools.cache(lambda size: np.zeros((4, size + kernel.GROUPS), np.float32))
+        self.of = functools.cache(lambda size: np.zeros((6, size + kernel.GROUPS), np.float32))
 
 
 _room = _Room()
@@ -78,14 +78,14 @@ class _Call:
     """The kernel, with the arguments that stay the same for a request."""
 
     def __init__(self, size: int, given: dict[str, Any]) -> None:
-        changed, gaps, tokens, counts = _room.of(size)
+        changed, gaps, tokens, counts, spare, _ = _room.of(size)
         self.candidates, results, words = (
             (gaps, tokens.view(np.int32)),
             np.zeros(4, np.int32),
             np.zeros(len(_NAMES), np.int64),
         )
         self._given = given | {"changed": changed, "gaps": gaps, "tokens": tokens, "counts": counts, "results": results}
-        for name, value in (*self._given.items(), ("size", size)):
+        for name, value in (*self._given.items(), ("size", size), ("spare", spare)):
             if parameters(kernel.choose)[name] is Float:
                 value = np.float32(value).view(np.uint32)
             words[_NAMES.index(name)] = value.ctypes.data if isinstance(value, np.ndarray) else value
