@@ -1,6 +1,7 @@
 """Each command from end to end, as a Mac with the simulator for its GPU."""
 
 import json
+import re
 import sys
 
 import mlx.core as mx
@@ -41,7 +42,7 @@ def test_the_harness(mac, no_waiting, cli, tmp_path):
     report = read_report(str(tmp_path / "out"))
     (workload,) = report.workloads
     timed = [{result.contender for result in row.results if result.samples} for row in workload.rows]
-    assert (status, workload.dtype, "Our metal backend ran at" in out) == (0, "float16", True)
+    assert (status, workload.dtype, "Our metal backend, against" in out) == (0, "float16", True)
     assert report.machine | {"instructions": ""} == {
         "cpu": mac.chip,
         "gpu": mac.chip,
@@ -58,11 +59,11 @@ def test_the_harness(mac, no_waiting, cli, tmp_path):
     assert {"gpu_bandwidth", "gpu_float16", "cpu_float32"} <= workload.rows[0].limits.keys()
 
 
-def test_the_harness_on_a_whole_model(mac, no_waiting, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("kopitiam_mlx.bench.measure.model_run.GENERATED", 2)
-    words = ("--whole-model", "--seq=5", "--budget=0.01", "--contenders=auto")
+def test_the_harness_on_a_whole_model(mac, no_waiting, cli, tmp_path):
+    words = ("--whole-model", "--seq=5", "--gen=2", "--budget=0.01", "--contenders=auto,mlx-lm", "--no-quality")
     status, out, _ = cli("bench", write_tiny(tmp_path, "qwen2", "Q8_0"), *words)
-    assert (status, "our metal backend" in out, "tg@5" in out) == (0, True, True)
+    assert (status, "our metal backend" in out, "generation after 5" in out) == (0, True, True)
+    assert len(re.findall(r"\nmlx-lm .* best peer", out)) == 2
 
 
 def test_doctor(mac, cli, tmp_path):
@@ -175,6 +176,6 @@ def test_a_report_says_what_was_left_out(no_waiting, cli, tmp_path, monkeypatch,
     path = write_tiny(tmp_path, "llama", "Q8_0")
     monkeypatch.setattr(fitting, "PROGRAM_BYTES", 0)
     monkeypatch.setattr(capacity, "usable_memory", lambda: 150_000 if whole_model else 1 << 20)
-    words = ("--seq=2", "--budget=0.01", "--contenders=cpu,mlx", *["--whole-model"] * whole_model)
+    words = ("--seq=2", "--budget=0.01", "--contenders=cpu,mlx", *["--whole-model", "--no-quality"] * whole_model)
     status, out, _ = cli("bench", path, *words)
     assert (status, "leaves out mlx" in " ".join(out.split()), "left out" in out) == (0, True, True)

@@ -1,16 +1,20 @@
 import argparse
 import getpass
 import json
+import re
 import socket
 
 import pytest
 
 from kopitiam_mlx.bench import contenders
+from kopitiam_mlx.bench.contenders import ggml
+from kopitiam_mlx.bench.hardware import load
 from kopitiam_mlx.bench.measure import block_run
 from kopitiam_mlx.bench.render.saving import REPORT_FILES
 from kopitiam_mlx.bench.report.records import read_report
 from kopitiam_mlx.bench.workloads.synthetic import block_tensors
 from kopitiam_mlx.cli.bench import lengths
+from kopitiam_mlx.errors import require_extra
 from kopitiam_mlx.support import capacity
 
 from ..builders import REAL_LAYER
@@ -51,7 +55,7 @@ def test_a_report_is_complete_private_and_shown_again_as_it_was(cli, tmp_path):
     folder = tmp_path / "new" / "folder"
     status, out, _ = cli("bench", REAL_LAYER, "--seq=1", "--budget=0.01", TWO, "--threads=1", "--report", folder)
     assert status == 0
-    assert sorted(path.name for path in folder.iterdir()) == sorted(REPORT_FILES)
+    assert sorted(path.name for path in folder.iterdir()) == sorted({*REPORT_FILES} - {"files.svg"})
     assert cli("show", folder)[1] == out
     assert read_report(str(folder)).settings["threads"] == "1"
     for path in folder.iterdir():
@@ -70,8 +74,8 @@ def test_the_mixes_follow_llama_cpps_fallbacks():
 
 
 def test_a_wrong_contender_gets_no_time_and_fails_the_run(cli, monkeypatch):
-    load = contenders.Numpy.load
-    monkeypatch.setattr(contenders.Numpy, "load", lambda self: [matrix * 1.01 for matrix in load(self)])
+    loaded = contenders.Numpy.load
+    monkeypatch.setattr(contenders.Numpy, "load", lambda self: [matrix * 1.01 for matrix in loaded(self)])
     status, out, _ = cli(*SMALL, TWO)
     assert (status, out.count("WRONG"), "best peer" in out) == (1, 2, False)
 
@@ -140,7 +144,7 @@ def test_a_whole_model_is_timed_in_the_same_format(cli, tmp_path, variant):
     words = ("--whole-model", "--seq=20", "--budget=0.01", "--report", tmp_path / "out")
     status, out, _ = cli("bench", write_tiny(tmp_path, variant, "Q8_0"), *words)
     rows = read_report(str(tmp_path / "out")).workloads[0].rows
-    assert (status, "pp20" in out, "tg@20" in out) == (0, True, True)
+    assert (status, "prompt of 20" in out, "generation after 20" in out) == (0, True, True)
     assert [(row.phase, row.tokens, row.results[0].status) for row in rows] == [
         ("prompt", 20, "ok"),
         ("generation", 32, "ok"),
@@ -158,3 +162,23 @@ def test_lengths_are_lists_and_ranges(text, wanted):
 def test_bad_lengths_are_refused(text):
     with pytest.raises(argparse.ArgumentTypeError):
         lengths(text)
+
+
+def test_the_first_lines_say_what_ran_and_how_to_get_llama_cpp(cli, monkeypatch):
+    def missing(*_):
+        require_extra("no_such_module", "llama-cpp", "llama.cpp")
+
+    monkeypatch.setattr(ggml, "device", missing)
+    first = " ".join(cli(*SMALL, "--contenders=cpu,numpy,llama.cpp")[1].partition("\n\n")[0].split())
+    assert re.fullmatch(
+        r"Timed one feed-forward block of 64x128 Q4_0 .* Our cpu backend, against .* 1 token: \S+ tokens/s, .*numpy.* "
+        r"3 tokens: .* Every check .* passed. To compare with llama.cpp, run pip install .*",
+        first,
+    )
+
+
+def test_on_a_busy_machine_no_speed_up_is_given(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(load, "watch", lambda helpers: lambda: True)
+    status, out, _ = cli(*SMALL, TWO, "--report", tmp_path)
+    for text in (out, (tmp_path / "report.md").read_text()):
+        assert (status, "machine was busy" in text, re.search(r"\d\.\d+x", text)) == (0, True, None)

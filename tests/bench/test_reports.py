@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -11,7 +12,7 @@ from markdown_it import MarkdownIt
 import kopitiam_mlx as km
 from kopitiam_mlx.bench.render import exports, plots, prose
 from kopitiam_mlx.bench.report import figures
-from kopitiam_mlx.bench.report.records import Result, read_report, to_json
+from kopitiam_mlx.bench.report.records import Interval, Quality, Result, read_report, to_json
 
 from ..builders import ROOT
 from .reports import make_report, samples
@@ -32,7 +33,7 @@ def test_the_figures_follow_from_the_samples():
     assert (eight.speedup.value, eight.baseline, peer.speedup.value) == (pytest.approx(3), "llama.cpp", 1)
 
 
-def test_the_table_fits_80_columns_and_ends_with_one_sentence(cli, tmp_path):
+def test_the_table_fits_80_columns_and_follows_a_summary(cli, tmp_path):
     report = make_report(ours=(1e-5, 20), peer=(2e-2, 60), lengths=(1, 65536), noise=0.8)
     workload = report.workloads[0]
     workload.rows[0].results[0].queued_samples = samples(1e-5)
@@ -44,12 +45,28 @@ def test_the_table_fits_80_columns_and_ends_with_one_sentence(cli, tmp_path):
         assert max(map(len, out.splitlines())) <= 80
         assert "for one block, not for a model" in out
         assert ("queued" in out) == ("skipped: too slow" in out) == (shown is report)
-    assert " ".join(out.split()).endswith(
-        "2.00x to 3.00x the speed of the fastest peer (llama.cpp), 2.45x in geometric mean."
+    assert out.splitlines()[2:4] == [
+        "  1 token: 1000 tokens/s, 2.00x llama.cpp (2.00 to 2.00)",
+        "  8 tokens: 4000 tokens/s, 3.00x llama.cpp (3.00 to 3.00)",
+    ]
+    assert "cpu (ours)" in out
+
+
+def test_prompts_and_generation_are_given_apart_and_a_loose_ratio_not_at_all(cli, tmp_path):
+    report = make_report(noise=0.001)
+    workload = report.workloads[0]
+    workload.kind, workload.rows[0].phase, workload.rows[1].phase = "model", "prompt", "generation"
+    workload.rows[1].results[1].samples, workload.rows[0].limits, workload.rows[1].limits = (
+        samples(6e-3, 1, count=6),
+        {},
+        {},
     )
+    for text in (cli("show", saved(tmp_path, report))[1], exports.markdown(report)):
+        assert re.search(r"prompt of 1: .* 2.00x llama.cpp .*\n.* generation after 8: .* unsettled", text)
+        assert not re.search(r"GFLOP|of limit|±\d{3}|[!~]", text)
 
 
-def test_steps_noise_drift_and_impossible_shares_are_pointed_out(cli, tmp_path):
+def test_steps_drift_and_impossible_shares_are_pointed_out(cli, tmp_path):
     report = make_report(ours=(1e-4, 2e-3, 4e-3), peer=(2e-3, 6e-3, 6e-3), lengths=(1, 32, 33))
     report.workloads[0].rows[0].results[1].samples = samples(2e-3) + samples(3e-3)
     report.workloads[0].rows[1].results[1].samples = samples(6e-3, noise=0.2, count=8)
@@ -57,8 +74,7 @@ def test_steps_noise_drift_and_impossible_shares_are_pointed_out(cli, tmp_path):
     for words in (
         "Step: cpu takes 2.0x as long at 33 as at 32",
         "Fault in the method: over 100% of the limit for cpu at 1,",
-        "~±",
-        "!±",
+        "Speed drifted during the run for llama.cpp at 1.",
     ):
         assert words in out
 
@@ -80,9 +96,17 @@ def test_a_resaved_report_opens_whole(tmp_path, resave):
     assert read_report(str(tmp_path)) == report
 
 
-def test_a_stored_report_of_version_1_opens_whole():
-    path = ROOT / "tests/data/report-version-1.json"
-    assert json.loads(to_json(read_report(str(path)))) == json.loads(path.read_text())
+def _holds(new, old):
+    if isinstance(old, dict):
+        return all(_holds(new[key], value) for key, value in old.items() if key != "version")
+    return len(new) == len(old) and all(map(_holds, new, old)) if isinstance(old, list) else new == old
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_report_opens_whole_shows_and_compares(cli, tmp_path, version):
+    path = ROOT / f"tests/data/report-version-{version}.json"
+    assert _holds(json.loads(to_json(read_report(str(path)))), json.loads(path.read_text()))
+    assert cli("show", path, "--report", tmp_path)[0] == cli("compare", path, tmp_path)[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -90,7 +114,7 @@ def test_a_stored_report_of_version_1_opens_whole():
     [
         (lambda text: text[:200], "not valid JSON"),
         (lambda text: "[]", "not a kopitiam-mlx report"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version is 2"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), "version is 3"),
         (lambda text: text.replace('"hidden": 1000, ', ""), "missing required field `hidden` - at `$.workloads[0]`"),
         (lambda text: text.replace('"samples": [', '"samples": [NaN, '), "samples[0]"),
         (lambda text: text.replace('"samples": [', '"samples": [0, '), ">= 1e-12"),
@@ -115,7 +139,12 @@ def _places(value):
 @settings(max_examples=300)
 @given(st.data(), st.sampled_from([None, 0, -1, 1e-300, 1e19, 1e300, "", "x", "wrong", [], {}, [0], True]))
 def test_any_one_changed_value_renders_or_is_refused(tmp_path, data, value):
-    content = json.loads(to_json(make_report()))
+    report = make_report()
+    if data.draw(st.booleans()):
+        workload = report.workloads[0]
+        workload.kind, workload.file_bytes, workload.parameters, workload.rows[1].phase = "model", 9, 9, "generation"
+        workload.quality = Quality(9, "base", *[Interval(0.5, 0.4, 0.6)] * 3)
+    content = json.loads(to_json(report))
     places = list(_places(content))
     container, key = places[data.draw(st.integers(0, len(places) - 1))]
     container[key] = value
@@ -133,7 +162,7 @@ def test_text_from_a_file_stays_text_everywhere(cli, tmp_path):
     report = make_report(name=HOSTILE)
     report.command = report.machine["cpu"] = HOSTILE + "\n```"
     shown = prose.title(report.workloads[0]).replace("\x1b", "\\x1b").replace("\n", "\\n")
-    assert shown in cli("show", saved(tmp_path, report))[1]
+    assert shown in cli("show", saved(tmp_path, report))[1].splitlines()
     html = MarkdownIt().enable("table").render(exports.markdown(report))
     assert not any(tag in html for tag in ("<script", "<img", "<em>", "<h1>end"))
     assert list(csv.reader(io.StringIO(exports.csv_text(report))))[1][0] == "'" + shown
@@ -162,6 +191,24 @@ def test_a_slower_peer_is_no_regression_but_a_wrong_result_is(cli, tmp_path):
     new.workloads[0].rows[0].results[0] = Result("cpu", "wrong", error=1.0, error_limit=0.06)
     status, out = compare(cli, tmp_path, make_report(), new)
     assert (status, "REGRESSION: wrong" in out) == (1, True)
+
+
+def test_a_backend_of_ours_that_no_longer_runs_is_a_regression(cli, tmp_path):
+    for index, regressions in ((0, 2), (1, 0)):
+        skipped, gone = make_report(), make_report()
+        gone.workloads[0].entrants[index].unavailable = "not here"
+        for row, other in zip(skipped.workloads[0].rows, gone.workloads[0].rows, strict=True):
+            row.results[index] = Result(other.results.pop(index).contender, "skipped", "too slow")
+        for new, word in ((skipped, "skipped"), (gone, "unavailable")):
+            status, out = compare(cli, tmp_path, make_report(), new)
+            assert (status, out.count(f"REGRESSION: {word}")) == (bool(regressions), regressions)
+
+
+def test_rows_from_a_busy_machine_are_not_judged(cli, tmp_path):
+    new = make_report(ours=(9e-3, 2e-3))
+    new.workloads[0].rows[0].busy = True
+    status, out = compare(cli, tmp_path, make_report(), new)
+    assert (status, "machine was busy" in out) == (0, True)
 
 
 def test_compare_says_when_the_machine_or_the_work_differs(cli, tmp_path):

@@ -1,8 +1,10 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from kopitiam_mlx.bench.hardware import load
 from kopitiam_mlx.bench.measure import sampling
 from kopitiam_mlx.bench.measure.sampling import Clock, Sampler, Subject
 from kopitiam_mlx.bench.report import statistics
@@ -15,7 +17,7 @@ class FakeMachine:
 
     def __init__(self):
         self.time = self.cpu_time = self.spinning_until = 0.0
-        self.log = []
+        self.log, self.busy_spans = [], []
 
     def sleep(self, seconds):
         self.cpu_time += min(max(self.spinning_until - self.time, 0), seconds)
@@ -26,6 +28,7 @@ class FakeMachine:
 
         def run():
             disturbed = self.time < self.spinning_until and self.log[-1] != name
+            disturbed |= any(start <= self.time < end for start, end in self.busy_spans)
             self.log.append(name)
             self.time += next(durations) * (50 if disturbed else 1)
             self.spinning_until = self.time + spins
@@ -33,7 +36,13 @@ class FakeMachine:
         return Subject(run, **options)
 
     def sample(self, *subjects, precision=0.02, budget=100):
-        Sampler(precision, budget, Clock(lambda: self.time, lambda: self.cpu_time, self.sleep)).sample(subjects)
+        def watch(helpers):
+            since = self.time
+            return lambda: any(start < self.time and since < end for start, end in self.busy_spans)
+
+        return Sampler(precision, budget, Clock(lambda: self.time, lambda: self.cpu_time, self.sleep, watch)).sample(
+            subjects
+        )
 
 
 def noisy(seconds, noise):
@@ -75,7 +84,7 @@ def test_noise_brings_more_samples_until_the_budget_ends():
         machine.sample(subject := machine.subject("a", noisy(0.02, noise)), budget=budget)
         counts.append(len(subject.samples))
         assert (statistics.median(subject.samples).spread <= 0.02) == (budget == 100)
-        assert machine.time < budget + 1
+        assert machine.time < sampling.MOST_OVERRUN * budget + 1
     assert min(counts[:2]) > sampling.PRECISE_AFTER
     assert counts[2] == statistics.LEAST_SAMPLES
 
@@ -102,3 +111,28 @@ def test_threads_that_spin_after_their_work_do_not_slow_the_next_subject():
     victim = machine.subject("victim", 0.2)
     machine.sample(machine.subject("spinner", 0.2, spins=0.15), victim)
     assert max(victim.samples) == pytest.approx(0.2)
+
+
+def test_disturbed_rounds_are_retaken_and_where_that_fails_the_machine_is_called_busy():
+    for span, is_busy in (((0.2, 2.0), False), ((0.2, 1e9), True)):
+        machine = FakeMachine()
+        machine.busy_spans.append(span)
+        assert machine.sample(subject := machine.subject("a", 0.02), budget=3) == is_busy
+        assert (max(subject.samples) == pytest.approx(0.02), len(subject.samples) >= 6) == (not is_busy, True)
+
+
+def test_other_processes_use_of_the_cpu_is_told_from_our_own(monkeypatch):
+    now = SimpleNamespace(wall=0.0, idle=0.0, own=0.0, helper=0.0)
+    monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: now.wall, process_time=lambda: now.own))
+    monkeypatch.setattr(load.psutil, "cpu_times", lambda percpu: [SimpleNamespace(idle=now.idle / 2)] * 2)
+    monkeypatch.setattr(load.host, "current", SimpleNamespace(is_mac=False, allowed_cpus=lambda: {0, 1}))
+    monkeypatch.setattr(load, "thread_count", lambda: 2)
+    for idle, own, helper, wanted in ((0.5, 1.5, 0, False), (0.1, 0.1, 1.75, False), (0.2, 1.0, 0, True)):
+        was_disturbed = load.watch([SimpleNamespace(cpu_times=lambda: (now.helper, 0))])
+        now.wall, now.idle, now.own, now.helper = now.wall + 1, now.idle + idle, now.own + own, now.helper + helper
+        assert was_disturbed() == wanted
+
+
+def test_a_means_interval_covers_the_truth_about_95_times_in_100():
+    means = [statistics.mean(np.random.default_rng(seed).normal(2, 1, 16), np.ones(16)) for seed in range(600)]
+    assert 0.93 <= np.mean([estimate.low <= 2 <= estimate.high for estimate in means]) <= 0.97

@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +11,7 @@ import kopitiam_mlx as km
 from kopitiam_mlx.backends.mlx import operations
 from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 
-from ..builders import REAL_LAYER, block_tensors, python, random_block, write_block
+from ..builders import REAL_LAYER, ROOT, block_tensors, python, random_block, write_block
 from ..files.test_blocks import EXPERT_FILES
 from ..models.tiny_models import write_tiny
 from ..oracle.fixtures import oracle
@@ -120,3 +124,23 @@ def test_doctor_reports_the_machine(cli, tmp_path):
     status, out, _ = cli("doctor", write_block(tmp_path / "m.gguf"))
     assert (status, out.splitlines()[-1]) == (0, "Every check passed.")
     assert f"kopitiam-mlx: {km.__version__}" in out
+
+
+@pytest.mark.parametrize("command", ["--help", "inspect", "inspect --json", "verify", "show", "generate"])
+@pytest.mark.parametrize("kind", ["pipe", "disk"])
+def test_output_that_cannot_be_written_is_exit_2_and_at_most_one_line(tiny, command, kind):
+    if kind == "disk" and not Path("/dev/full").exists():
+        pytest.skip("there is no /dev/full")
+    name, *more = command.split()
+    given = {"--help": [], "show": [ROOT / "tests/data/report-version-1.json"], "generate": [tiny, "hi", "-m3"]}
+    reading, out = (
+        os.pipe() if kind == "pipe" else (os.open(os.devnull, os.O_RDONLY), os.open("/dev/full", os.O_WRONLY))
+    )
+    os.close(reading)
+    words = [sys.executable, "-m", "kopitiam_mlx", name, *given.get(name, [tiny]), *more]
+    finished = subprocess.run(
+        words, stdin=subprocess.DEVNULL, stdout=out, stderr=subprocess.PIPE, text=True, check=False
+    )
+    os.close(out)
+    lines = [line for line in finished.stderr.splitlines() if "compiling kernels" not in line]
+    assert (finished.returncode, [("No space" in line) for line in lines]) == (2, [True] * (kind == "disk"))

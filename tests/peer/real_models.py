@@ -14,20 +14,20 @@ from huggingface_hub import snapshot_download
 from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 
 CACHE = Path(__file__).parents[2] / ".cache"
-NAME = "SmolLM2-135M-Instruct"
 
 
-def smollm2(quant):
-    path, partial = CACHE / f"{NAME}-{quant}.gguf", CACHE / f"{quant}.partial"
+def smollm2(quant, size="135M"):
+    name = f"SmolLM2-{size}-Instruct"
+    path, partial = CACHE / f"{name}-{quant}.gguf", CACHE / f"{quant}.partial"
     if not path.exists():
         CACHE.mkdir(exist_ok=True)
-        _convert(partial) if quant == "F16" else quantize(smollm2("F16"), partial, quant)
+        _convert(name, partial) if quant == "F16" else quantize(smollm2("F16", size), partial, quant)
         partial.replace(path)
     return path
 
 
-def _convert(path):
-    folder = Path(snapshot_download(f"HuggingFaceTB/{NAME}", allow_patterns=["*.json", "model.safetensors"]))
+def _convert(model, path):
+    folder = Path(snapshot_download(f"HuggingFaceTB/{model}", allow_patterns=["*.json", "model.safetensors"]))
     config, tokenizer, chat = (
         json.loads((folder / f"{n}.json").read_text()) for n in ("config", "tokenizer", "tokenizer_config")
     )
@@ -72,4 +72,4 @@ def quantize(source, target, quant):
 
 
 if __name__ == "__main__":
-    print(smollm2(sys.argv[1]))
+    print(smollm2(*sys.argv[1:]))

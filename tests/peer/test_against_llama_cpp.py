@@ -140,7 +140,7 @@ def test_kl_divergence_from_f16_is_no_worse_than_llama_cpps(quant):
     ours = _divergence(truth, [model(mx.array([ids]))[0].astype(mx.float32) for ids in passages])
     theirs = _divergence(truth, _llama_logits(smollm2(quant), passages))
     print(f"{quant} KL divergence: ours {ours:.5f}, llama.cpp {theirs:.5f}")
-    assert ours <= 1.1 * theirs
+    assert ours <= 1.05 * theirs
 
 
 @pytest.mark.parametrize("quant", ["Q4_K_M", "Q8_0"])

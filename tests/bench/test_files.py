@@ -1,0 +1,223 @@
+"""Choosing a file: several in one run, their quality, and what the report says of them."""
+
+import csv
+import gc
+import json
+import math
+import tracemalloc
+import weakref
+from xml.etree import ElementTree
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import kopitiam_mlx as km
+from kopitiam_mlx.bench.contenders import models
+from kopitiam_mlx.bench.contenders.stock_model import stock_model
+from kopitiam_mlx.bench.measure import footprint, quality
+from kopitiam_mlx.bench.measure.model_run import Sizes, work_of
+from kopitiam_mlx.bench.report import files
+from kopitiam_mlx.bench.report.records import Interval, Quality, Row, read_report
+from kopitiam_mlx.bench.workloads.tasks import quality_text
+from kopitiam_mlx.files.model import open_model
+from kopitiam_mlx.models.description import describe
+
+from ..models.scripted import write_scripted
+from ..models.tiny_models import HIDDEN, write_tiny
+from ..oracle.fixtures import oracle
+from .reports import make_report
+
+pytestmark = pytest.mark.usefixtures("no_waiting")
+QUICK = ("--whole-model", "--seq=8", "--gen=2", "--budget=0.01", "--contenders=cpu")
+TEXT = quality_text()[:2000]
+
+
+def tiny(folder, quant, variant="llama", **options):
+    return write_tiny(folder, variant, quant, **options).rename(folder / f"tiny-{quant}.gguf")
+
+
+def judged(paths, text=TEXT, backend="cpu"):
+    opened = list(map(open_model, paths))
+    judge = quality.Judge(opened[0], "base", quality.windows_of(text, opened), backend, "float32")
+    with judge.opened():
+        return [judge.quality(file, lambda *_: None) for file in opened]
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+@pytest.mark.parametrize(("variant", "bos"), [("llama", True), ("gemma3", False)])
+def test_quality_is_what_the_logits_of_each_windows_second_half_say(tmp_path, variant, bos, backend_name):
+    metadata, changed = {"tokenizer.ggml.add_bos_token": bos}, np.linspace(0.2, 2, HIDDEN, dtype=np.float32)
+    paths = [
+        tiny(tmp_path, "F32", variant, metadata=metadata),
+        tiny(tmp_path, "F16", variant, metadata=metadata, tensors={"output_norm.weight": changed}),
+    ]
+    loaded = [km.load(path, dtype="float32", backend="mlx") for path in paths]
+    ids, losses, divergences, agreements = loaded[0][1].encode(TEXT), [], [], []
+    for start in range(0, len(ids) - 511, 512):
+        window = [299 if bos else ids[start], *ids[start + 1 : start + 512]]
+        shares = [np.array(mx.softmax(model(mx.array([window]))[0], axis=-1), np.float64) for model, _ in loaded]
+        for position in range(256, 511):
+            truth, found = (each[position] for each in shares)
+            losses.append(-math.log(found[window[position + 1]]))
+            divergences.append((truth * np.log(truth / found)).sum())
+            agreements.append(truth.argmax() == found.argmax())
+    base, other = judged(paths, backend=backend_name)
+    assert (base.divergence, other.tokens) == (None, len(losses))
+    wanted = math.exp(np.mean(losses)), np.mean(divergences), np.mean(agreements)
+    for interval, value in zip((other.perplexity, other.divergence, other.agreement), wanted, strict=True):
+        assert (interval.value, interval.low <= value <= interval.high) == (pytest.approx(value, rel=1e-3), True)
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+def test_one_model_is_held_at_a_time_and_memory_does_not_grow_with_the_text(tmp_path, monkeypatch, backend_name):
+    paths, layers, build = [tiny(tmp_path, "F32"), tiny(tmp_path, "Q8_0")], [], quality.build_model
+
+    def watched(*arguments):
+        gc.collect()
+        assert not any(layer() for layer in layers)
+        model = build(*arguments)
+        block = model.layers[0].mlp
+        layers.append(weakref.ref(block.up_proj.panels if backend_name == "cpu" else block))
+        return model
+
+    monkeypatch.setattr(quality, "build_model", watched)
+    peaks = []
+    for copies in (1, 1, 8 if backend_name == "cpu" else 1):
+        opened = list(map(open_model, paths))
+        judge = quality.Judge(opened[0], "base", quality.windows_of(TEXT * copies, opened), backend_name, None)
+        tracemalloc.start()
+        with judge.opened():
+            judge.quality(opened[1], lambda *_: None)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] < 1.3 * peaks[1]
+
+
+def test_several_files_give_one_table_a_plot_and_a_verdict(cli, tmp_path):
+    paths, out_folder = [tiny(tmp_path, quant) for quant in ("Q4_0", "F16", "Q8_0")], tmp_path / "out"
+    (text := tmp_path / "private" / "text.txt").parent.mkdir()
+    text.write_text(TEXT)
+    status, out, _ = cli("bench", *paths, *QUICK, f"--text={text}", "--report", out_folder)
+    report, words = read_report(str(out_folder)), " ".join(out.split())
+    assert (status, max(map(len, out.splitlines())) <= 80) == (0, True)
+    assert [(w.quality.baseline, bool(w.quality.divergence), w.file_bytes) for w in report.workloads] == [
+        ("tiny-F16.gguf", path != paths[1], path.stat().st_size) for path in paths
+    ]
+    assert all(part in words for part in ("KL", "perpl.", "No other file beats these", "Q4_0", "bits"))
+    assert "private" not in report.command
+    assert all(row["perplexity"] for row in csv.DictReader((out_folder / "report.csv").open()))
+    assert any("Q8_0" in words for words in ElementTree.parse(out_folder / "files.svg").getroot().itertext())
+    assert cli("show", out_folder)[1] == out
+    against = json.loads(cli("bench", paths[0], *QUICK, "--text", text, "--baseline", paths[2], "--json=-")[1])
+    assert against["workloads"][0]["quality"]["baseline"] == "tiny-Q8_0.gguf"
+
+
+def test_several_files_work_for_the_block_too_even_with_one_name(cli, tmp_path):
+    (tmp_path / "other").mkdir()
+    paths = write_tiny(tmp_path, "llama", "Q8_0"), write_tiny(tmp_path / "other", "llama", "Q4_0")
+    out = cli("bench", *paths, "--seq=1", "--budget=0.01", "--contenders=cpu", "--json=-")[1]
+    assert [w["name"] for w in json.loads(out)["workloads"]] == [f"llama.gguf ({n}), layer 0" for n in (1, 2)]
+
+
+def test_a_text_as_people_save_it_gives_the_same_tokens(tmp_path):
+    files_ = [open_model(tiny(tmp_path, "F32"))]
+    wanted = quality.windows_of(TEXT, files_)
+    for data in (TEXT.encode("utf-8-sig"), TEXT.replace("\n", "\r\n").encode(), f"{TEXT}\n".encode()):
+        (tmp_path / "text").write_bytes(data)
+        assert np.array_equal(quality.windows_of(quality.read_text(tmp_path / "text"), files_), wanted)
+
+
+def test_what_cannot_be_compared_is_refused_before_anything_is_timed(cli, tmp_path, monkeypatch):
+    path, other = tiny(tmp_path, "F32"), write_scripted(tmp_path, ["ok"])
+    (tmp_path / "short").write_text("?" * 700)
+    (tmp_path / "utf16").write_text(TEXT, "utf-16")
+    assert cli("bench", path, other, *QUICK, "--no-quality")[0] == 0
+    monkeypatch.setattr(models, "load", None)
+    for words, cause in (
+        (["--text", tmp_path / "short"], "has 700 tokens, and quality needs 1,024"),
+        (["--text", tmp_path / "utf16"], "UTF-8"),
+        (["--text", tmp_path / "absent"], "No such file"),
+        (["--baseline", other], f"another vocabulary than the baseline {other}"),
+        (["--depth=2048"], "needs a context of 2,057"),
+        (["--tasks=edit"], "--tasks needs --serving"),
+    ):
+        status, _, err = cli("bench", path, *QUICK, *words)
+        assert (status, cause in err) == (2, True)
+    assert "--gen needs --whole-model" in cli("bench", path, "--gen=4")[2]
+
+
+def test_only_files_that_no_other_beats_in_all_three_are_named():
+    report = make_report()
+    report.workloads = []
+    for name, size, seconds, divergence in (
+        ("big", 9, 3, None),
+        ("small", 3, 2, 0.2),
+        ("quick", 4, 1, 0.3),
+        ("poor", 4, 2.5, 0.25),
+    ):
+        (workload,) = make_report(ours=(1, seconds), name=name, noise=0).workloads
+        workload.kind, workload.file_bytes, workload.rows[1].phase = "model", size, "generation"
+        workload.quality = Quality(9, "big", Interval(1, 1, 1), divergence and Interval(*[divergence] * 3))
+        report.workloads.append(workload)
+    assert [file.workload.name for file in files.unbeaten(files.files(report))] == ["big", "small", "quick"]
+
+
+def test_depth_parallel_and_gen_choose_the_rows():
+    rows = Sizes([16, 64], 5, [0, 100], [1, 3]).rows()
+    assert [(row.phase[0], row.length, row.depth, row.tokens) for row in rows if row.parallel == 3] == [
+        *(("p", 16, 0, 48), ("p", 64, 0, 192), ("g", 0, 0, 15)),
+        *(("p", 16, 100, 48), ("p", 64, 100, 192), ("g", 100, 0, 15)),
+    ]
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen35"])
+def test_every_timed_call_runs_the_tokens_that_its_row_says(name, backend_name, monkeypatch):
+    contender, counted = models.OnScheduler(describe(open_model(oracle(name)[0])), backend_name), []
+    for method in ("read", "advance"):
+        call = getattr(contender.stepper, method)
+        monkeypatch.setattr(
+            contender.stepper,
+            method,
+            lambda p, *rest, call=call: counted.extend(len(e[1]) for e in p) or call(p, *rest),
+        )
+    for row in Sizes([40], 3, [0, 70], [1, 2]).rows():
+        run = contender.timed(work_of(row, 300))
+        for _ in range(2):
+            counted.clear()
+            run()
+            assert sum(counted) == row.tokens
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3moe", "gpt-oss", "gemma4.experts", "qwen35", "deepseek2", "nemotron_h_moe"]
+)
+def test_mlx_lm_on_its_own_bits_runs_the_same_model(name, monkeypatch):
+    monkeypatch.setattr("kopitiam_mlx.bench.contenders.stock_model.BITS", 8)  # Random weights need more than 4.
+    path, ids, wanted = oracle(name)
+    logits = stock_model(describe(open_model(path), "float32"))(ids[:, :12])[0]
+    assert np.corrcoef(np.ravel(logits), wanted["logits"][:12].ravel())[0, 1] > 0.98
+
+
+def test_peak_memory_is_measured_in_a_process_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    held = np.ones(1 << 30, np.uint8)
+    assert (
+        50e6
+        < footprint.peak_bytes(tiny(tmp_path, "F32"), "mlx", None, work_of(Row("prompt", 8, 8, []), 300))
+        < held.nbytes
+    )
+
+
+def test_serving_reports_speculation_apart(cli, tmp_path):
+    path = write_scripted(tmp_path, list("0123456789"), metadata={"llama.context_length": 1400})
+    status, out, _ = cli("bench", path, "--serving", "--budget=0.01", "--contenders=cpu", "--json=-")
+    rows = json.loads(out)["workloads"][0]["rows"]
+    assert [(row["task"], row["drafts"], row["parallel"]) for row in rows] == [
+        *((task, drafts, 1) for task in ("edit", "quote", "json", "prose") for drafts in ("none", "ours")),
+        *(("clients", "none", 4), ("clients", "none", 16)),
+        *((task, "none", 1) for task in ("deep", "prompt", "long-prompt")),
+    ]
+    assert (status, {len(row["results"][0]["samples"]) >= 6 for row in rows}) == (0, {True})
+    assert all((row["results"][0]["drafted"] is None) == (row["drafts"] == "none") for row in rows)

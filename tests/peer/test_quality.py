@@ -1,0 +1,40 @@
+"""The harness's quality beside llama-perplexity's."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from kopitiam_mlx.bench.measure import quality
+from kopitiam_mlx.bench.workloads.tasks import quality_text
+from kopitiam_mlx.files.model import open_model
+
+from .real_models import smollm2
+
+pytestmark = pytest.mark.peer
+
+
+def test_perplexity_and_divergence_agree_with_llama_perplexity(tmp_path):
+    if not (program := shutil.which(os.environ.get("LLAMA_PERPLEXITY", "llama-perplexity"))):
+        pytest.skip("llama-perplexity isn't on PATH, or named by LLAMA_PERPLEXITY")
+    (text := tmp_path / "text.txt").write_text(quality_text())
+
+    def printed(path, *words):
+        command = [program, "-m", path, "-f", text, "-c", "512", "--kl-divergence-base", tmp_path / "logits", *words]
+        return subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+
+    paths = [smollm2(quant) for quant in ("F16", "Q4_K_M", "Q8_0")]
+    files = list(map(open_model, paths))
+    judge = quality.Judge(files[0], "F16", quality.windows_of(quality.read_text(text), files), "cpu", None)
+    with judge.opened():
+        base, *others = (judge.quality(file, lambda *_: None) for file in files)
+    pairs = [(base.perplexity, r"Final estimate: PPL =", printed(paths[0]), 0.02)]
+    for path, ours in zip(paths[1:], others, strict=True):
+        output = printed(path, "--kl-divergence")
+        pairs += [(ours.perplexity, r"Mean PPL\(Q\) +:", output, 0.02), (ours.divergence, "Mean +KLD:", output, 0.1)]
+    for ours, label, output, tolerance in pairs:
+        theirs = float(re.search(rf"{label} +([\d.]+)", output)[1])
+        print(f"{label} ours {ours.value:.5g}, llama-perplexity {theirs:.5g}")
+        assert ours.value == pytest.approx(theirs, rel=tolerance)
