@@ -23,6 +23,7 @@ def test_perplexity_and_divergence_agree_with_llama_perplexity(tmp_path):
 
     def printed(path, *words):
         command = [program, "-m", path, "-f", text, "-c", "512", "--kl-divergence-base", tmp_path / "logits", *words]
+        command += ["-ub", "16"]  # From 32 tokens a build with BLAS stops rounding activations, which adds to the KL.
         return subprocess.run(command, check=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
     paths = [smollm2(quant) for quant in ("F16", "Q4_K_M", "Q8_0")]
