@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: bench test lint test-peer test-arm bench-suite reports bench-simulated metal-counts oracles llama-cpp-source
+.PHONY: bench test lint test-peer test-arm bench-suite soak reports bench-simulated metal-counts oracles llama-cpp-source
 
 bench: $(VENV)/with-plots $(addprefix $(VENV)/with-,$(EXTRA))
 	$(BIN)/python -m kopitiam_mlx.bench $(ARGS)
@@ -37,8 +37,15 @@ test-arm: $(VENV)/with-dev
 bench-suite: $(VENV)/with-dev $(VENV)/with-llama-cpp
 	$(BIN)/pytest -q bench --benchmark-columns=median,iqr,rounds $(ARGS)
 
-reports: llama-cpp-source $(VENV)/with-llama-cpp $(VENV)/with-oracles
+soak: $(VENV)/with-dev
+	$(BIN)/python -m bench.soak $(ARGS)
+
+reports: .cache/llama-cpp-avx2 $(VENV)/with-llama-cpp $(VENV)/with-oracles
 	$(BIN)/python -m bench.regenerate $(ARGS)
+
+.cache/llama-cpp-avx2: | llama-cpp-source
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON" \
+		$(BIN)/pip install -q --no-deps --no-cache-dir --target $@ .cache/llama_cpp_python-*.tar.gz
 
 # These two are for Linux, and use the simulator.
 bench-simulated: $(VENV)/with-dev

@@ -42,9 +42,8 @@ print(resident("VmHWM:") - before, resident("VmRSS:") - before)
 
 def process_seconds(*arguments, runs=5, **variables):
     def once():
-        subprocess.run(
-            [sys.executable, *map(str, arguments)], check=True, capture_output=True, env=os.environ | variables
-        )
+        command, quiet = [sys.executable, *map(str, arguments)], {"stdin": subprocess.DEVNULL, "capture_output": True}
+        subprocess.run(command, check=True, env=os.environ | variables, **quiet)
 
     return statistics.median(block_run.timed(once)[1] for _ in range(runs))
 

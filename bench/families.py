@@ -85,11 +85,26 @@ def write(name, folder):
 
 
 def timed(path, folder):
-    words = [path, "--whole-model", "--budget", "0.5", "--json", report := folder / "report.json", "--force"]
+    words = [
+        path,
+        "--whole-model",
+        "--no-quality",
+        "--budget",
+        "0.5",
+        "--json",
+        report := folder / "report.json",
+        "--force",
+    ]
     subprocess.run([sys.executable, "-m", "kopitiam_mlx.bench", *words], check=False, stdout=subprocess.DEVNULL)
     for line in figures.lines(read_report(str(report)).workloads[0]):
         if line.entrant.name == "cpu":
-            yield "{:.2f}x ({:.2f} to {:.2f})".format(*line.speedup) if line.speedup else "no correct pair"
+            yield (
+                "{:.2f}x ({:.2f} to {:.2f})".format(*line.speedup)
+                if line.speedup
+                else "unsettled"
+                if line.is_unsettled
+                else "no correct pair"
+            )
 
 
 def measure(names=()):
