@@ -10,6 +10,8 @@ import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends.cpu import instruction_sets, linear, prefetching
+from kopitiam_mlx.backends.cpu.runtime.programs import KernelCall, Program, Wave
+from kopitiam_mlx.jit.vectors import I32, Address, Value
 from kopitiam_mlx.support.threads import thread_count
 
 from ...builders import DTYPES, REAL_LAYER, assert_right, normal, python, random_block
@@ -48,6 +50,19 @@ def test_calls_from_several_threads_are_safe():
 def test_spawned_processes_work():
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         assert all(np.array_equal(result, real_result(2)) for result in pool.map(real_result, [2, 2]))
+
+
+def nap(code, spec, task, thread, *, microseconds: Value, takers: Address):
+    code.call("usleep", I32, microseconds.to(I32).raw)
+    (takers + 8 * task).store(thread)
+
+
+def test_workers_stay_for_the_rest_of_a_program_after_a_long_wait():
+    km.set_threads(2)
+    takers = np.zeros(100, np.int64)
+    long, short = (KernelCall(nap, None, {"microseconds": time_, "takers": takers}) for time_ in (100_000, 5000))
+    Program([Wave(1, [long]), Wave(len(takers), [short])]).run()
+    assert set(takers) == {0, 1}
 
 
 def test_idle_workers_sleep():

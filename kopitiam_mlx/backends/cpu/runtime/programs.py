@@ -67,8 +67,12 @@ class Program:
             for count, where in self._counted.items():
                 self._words[where] = counts[count.name] * count.factor
             self._counts = counts
-        _pool.wake(thread_count())
-        self._lead(self._address, 0, 0)
+        try:
+            _pool.mailbox[scheduler.UNDER_WAY] = 1
+            _pool.wake(thread_count())
+            self._lead(self._address, 0, 0)
+        finally:
+            _pool.mailbox[scheduler.UNDER_WAY] = 0
 
 
 def argument_words(call: KernelCall) -> list[int | Count]:

@@ -15,7 +15,7 @@ from ..instruction_sets import InstructionSet
 ENTRY, CALLS, TASKS, ARGUMENTS, ROW_WORDS = 0, 1, 2, 3, 32
 # The mailbox, in words. What different threads write lies on different cache lines.
 LINE_WORDS = 16
-THREADS, ROW, WAVES, FINISHED, RUNS = 0, 1, 2, LINE_WORDS, 2 * LINE_WORDS
+THREADS, ROW, WAVES, UNDER_WAY, FINISHED, RUNS = 0, 1, 2, 3, LINE_WORDS, 2 * LINE_WORDS
 MAILBOX_WORDS = RUNS + MAX_THREADS * LINE_WORDS
 
 LINGER_NS = 300_000  # Long enough to stay awake between the calls of one model, since waking takes 50 us or more.
@@ -49,7 +49,7 @@ def lead(
 
 
 def follow(code: Code, isa: InstructionSet, task: Value, thread: Value, *, mailbox: Address) -> None:
-    """Work on waves as they appear, and return when none has for a while."""
+    """Work on waves as they appear, and return when no program has been under way for a while."""
     seen, spins = Variable(code, code.integer(0)), Variable(code, code.integer(0))
     deadline = Variable(code, _now(code) + LINGER_NS)
     with code.loop() as leave_if:
@@ -59,7 +59,8 @@ def follow(code: Code, isa: InstructionSet, task: Value, thread: Value, *, mailb
             seen.value = waves
             _take_tasks(code, mailbox, thread)
             spins.value, deadline.value = code.integer(0), _now(code) + LINGER_NS
-        leave_if(_now(code) > deadline.value)
+        # However long another thread's last task takes, nobody would wake this one for the program's other waves.
+        leave_if((_now(code) > deadline.value) & (mailbox + 8 * UNDER_WAY).acquire().equals(0))
         _wait_a_moment(code, isa, spins)
 
 
