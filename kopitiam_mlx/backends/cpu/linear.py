@@ -10,7 +10,7 @@ from ...formats.activations import ACTIVATIONS
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
 from ...support.arithmetic import ceil_div, round_up
-from ...support.threads import MAX_THREADS
+from ...support.threads import MAX_THREADS, thread_count
 from .instruction_sets import InstructionSet
 from .kernels import bulk_products, inputs, products
 from .panels import STEP, Layout, pack, whole_steps
@@ -125,8 +125,10 @@ def block_waves(
     gate, up, down = matrices
     encode, (gate_input, up_input) = _encoded(x, tile, (gate, up), in_bulk)
     encoding, hidden = down.encoding_for(in_bulk), down.encoded("hidden", len(x))
-    (gated, upped), sizes = gate_and_up(len(x), encoding.columns), _arrangement(down, encoding, tile)
-    halves = {"gate": gated, "up": upped, "thread_stride": gated.strides[0]}
+    sizes = _arrangement(down, encoding, tile)
+    task_steps = _task_steps(sizes["steps"]) if encoding.columns == STEP else 1
+    gated, upped = gate_and_up(len(x), task_steps * encoding.columns)
+    halves = {"gate": gated, "up": upped, "thread_stride": gated.strides[0], "task_steps": task_steps}
     fused = [
         gate.product(gate_input, tile, gated, in_bulk),
         up.product(up_input, tile, upped, in_bulk),
@@ -134,4 +136,10 @@ def block_waves(
             inputs.encode_gated, (encoding, ACTIVATIONS[activation]), halves | sizes | {"out": hidden, "tokens": PADDED}
         ),
     ]
-    return [encode, Wave(sizes["steps"], fused), Wave(down.tasks, [down.product(hidden, tile, out, in_bulk)])]
+    last = Wave(down.tasks, [down.product(hidden, tile, out, in_bulk)])
+    return [encode, Wave(sizes["steps"] // task_steps, fused), last]
+
+
+def _task_steps(steps: int) -> int:
+    """Each switch between gate and up restarts a stream of reads. Threads still need several tasks to share."""
+    return max(n for n in (1, 2, 4) if n == 1 or (steps % n == 0 and steps // n >= 6 * thread_count()))

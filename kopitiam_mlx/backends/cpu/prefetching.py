@@ -1,5 +1,6 @@
 """How to fetch weights ahead of their use. CPUs differ, so this is timed once for each. It changes no result."""
 
+import copy
 import functools
 import time
 from typing import Any
@@ -9,19 +10,20 @@ import numpy as np
 from ...formats.synthetic import random_matrix
 from ...jit.compiler import cpu_identity
 from ...support import host
+from ...support.arithmetic import ceil_div
 from ...support.storage import Remembered
 from ...support.threads import thread_count
 from .instruction_sets import InstructionSet
-from .linear import PanelMatrix, product_waves, streaming, tile_counts
-from .runtime.memory import aligned_zeros, weight_memory
+from .linear import PanelMatrix, block_waves, streaming, tile_counts
+from .runtime.memory import weight_memory
 from .runtime.programs import Program, lock
 
 CHOICES = [(level, distance) for level in (1, 2) for distance in (6144, 3072, 12288)]  # a cache level, and bytes ahead
 LEAST_BYTES = 16 << 20  # Fewer weights than this stay in cache, where it makes no difference.
 MOST_TIMED_BYTES = 192 << 20
 ROUNDS = 15
-MARGIN = 1.01  # A later choice must win by this much.
-_COLUMNS = 2048
+MARGIN = 1.07  # A later choice must win by this much, which is how far a shared machine's load can move them.
+_WIDTH, _PART_ROWS = 2048, 256
 _loaded_bytes = 0
 
 
@@ -44,19 +46,30 @@ def chosen(isa: InstructionSet, threads: int) -> tuple[int, int]:
 
 
 def _times(isa: InstructionSet) -> dict[tuple[int, int], float]:
-    """One token through more Q4_K weights than any cache holds, with the choices taking turns."""
-    matrix = PanelMatrix(random_matrix("Q4_K", (256, _COLUMNS), 0), isa)
-    copies = min(2 * host.current.cache_bytes(), MOST_TIMED_BYTES) // matrix.records.nbytes
-    many = weight_memory((copies, matrix.records.nbytes), np.uint8)
-    many[:] = matrix.records.reshape(-1).view(np.uint8)
-    matrix.records = many.view(matrix.records.dtype).reshape(1, -1, matrix.records.shape[2])
-    matrix.tasks, matrix.bias = matrix.tasks * copies, aligned_zeros((1, 256 * copies), np.float32)
+    """One token through more Q4_K blocks than any cache holds, with the choices taking turns.
+
+    One long stream would favour a longer distance than blocks do, whose streams start and stop.
+    """
+    part = PanelMatrix(random_matrix("Q4_K", (_PART_ROWS, _WIDTH), 0), isa)
+    block_bytes = 3 * _WIDTH // _PART_ROWS * part.records.nbytes
+    count = ceil_div(min(4 * host.current.cache_bytes(), MOST_TIMED_BYTES), block_bytes)
+    x, out = np.ones((2, 1, _WIDTH), np.float32)
     samples: dict[tuple[int, int], list[float]] = {choice: [] for choice in CHOICES}
     with lock:
-        program = Program(product_waves(np.ones((1, _COLUMNS), np.float32), 1, [matrix], [matrix.bias.copy()]))
+        blocks = (block_waves(x, 1, [_squared(part) for _ in range(3)], "silu", out) for _ in range(count))
+        program = Program([wave for waves in blocks for wave in waves])
         for choice in CHOICES * ROUNDS:
             streaming[:], start = choice, time.perf_counter()
             program.run(tile_counts(1, 1))
             samples[choice].append(time.perf_counter() - start)
     table = np.array(list(samples.values()))  # A machine's speed drifts, so each round is its own yardstick.
     return dict(zip(CHOICES, np.median(table / np.median(table, axis=0), axis=1), strict=True))
+
+
+def _squared(part: PanelMatrix) -> PanelMatrix:
+    """The same rows over and over, which is quicker than drawing and packing new ones."""
+    whole, copies = copy.copy(part), _WIDTH // _PART_ROWS
+    whole.records = weight_memory((copies, *part.records.shape[1:]), part.records.dtype)
+    whole.records.view(np.uint8)[:] = part.records.view(np.uint8)
+    whole.tasks, whole.bias = part.tasks * copies, np.tile(part.bias, copies)
+    return whole

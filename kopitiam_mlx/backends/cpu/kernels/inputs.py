@@ -104,7 +104,7 @@ def encode_rows(
 def encode_gated(
     code: Code,
     spec: tuple[Encoding, Activation | None],
-    step: Value,
+    task: Value,
     thread: Value,
     *,
     gate: Address,
@@ -114,11 +114,13 @@ def encode_gated(
     steps: Value,
     tokens: Value,
     tile: Value,
+    task_steps: Value,
 ) -> None:
-    """One task for each step of the output. gate, up: this thread's float32 `[tokens, columns of a step]`."""
+    """A task makes some steps of the output. gate, up: this thread's float32 `[tokens, columns of those steps]`."""
     encoding, activation = spec
-    with code.range(tokens, step=tile) as first, code.range(tile) as token:
-        at = thread * thread_stride + (first + token) * 4 * encoding.columns
+    with code.range(tokens, step=tile) as first, code.range(task_steps) as own, code.range(tile) as token:
+        step = task * task_steps + own
+        at = thread * thread_stride + ((first + token) * task_steps + own) * 4 * encoding.columns
         places = (at + offset for offset in range(0, 4 * encoding.columns, 4 * STEP))
         hidden = concatenated(
             [_activated((gate + p).load(F32, STEP), (up + p).load(F32, STEP), activation) for p in places]

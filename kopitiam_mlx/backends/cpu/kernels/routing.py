@@ -151,10 +151,9 @@ def encode_gated(
     with code.when(task // steps < totals.word(GROUP_COUNT)):
         group = groups + task // steps * 8 * GROUP_WORDS
         sizes = {"steps": steps, "tokens": group.word(TILES) * group.word(TILE), "tile": group.word(TILE)}
+        sizes |= {"task_steps": code.integer(1), "thread_stride": thread_stride}
         target = out + group.word(FIRST_SLOT) * steps * spec[0].step_bytes
-        inputs.encode_gated(
-            code, spec, task % steps, thread, gate=gate, up=up, thread_stride=thread_stride, out=target, **sizes
-        )
+        inputs.encode_gated(code, spec, task % steps, thread, gate=gate, up=up, out=target, **sizes)
 
 
 def collect(
