@@ -13,13 +13,17 @@ from .running import harness
 
 REPORTS = Path(__file__).parents[1] / "reports"
 FILES = " ".join(f"135M:{quant}" for quant in ("Q3_K_M", "Q4_0", "Q4_K_M", "Q5_K_M", "Q8_0", "F16"))
+# This set-up is llama.cpp's fastest on prompts here, and the other three would take half an hour.
+PROMPTS = "--serving --tasks prompt,long-prompt --contenders cpu,llama.cpp:plain --budget 20"
 RUNS = {
     "lengths": "135M:Q4_K_M --seq 1-4,8,16,32,64,128,256,512 --contenders cpu,stock,numpy,llama.cpp",
     "files": f"{FILES} --whole-model --contenders cpu",
     "models": "--whole-model --preset qwen3.5-0.8b,qwen3-30b-a3b-4-layers",
-    "serving-135m": "135M:Q4_K_M --serving --texts second --budget 2",
+    "serving-135m": "135M:Q4_K_M --serving --texts second --tasks edit,quote,json,prose,clients,deep --budget 2",
     "serving-360m": "360M:Q4_K_M --serving --texts second --tasks edit,quote,json,prose --budget 2",
-    "serving-1.5b": "--preset qwen2.5-1.5b --serving --budget 20",
+    "serving-1.5b": "--preset qwen2.5-1.5b --serving --tasks clients,deep",
+    "prompts-135m": f"135M:Q4_K_M {PROMPTS}",
+    "prompts-1.5b": f"--preset qwen2.5-1.5b {PROMPTS}",
 }
 PLOTS = {"lengths": "throughput.svg", "files": "files.svg"}
 
