@@ -17,6 +17,7 @@ from kopitiam_mlx.bench.contenders import models
 from kopitiam_mlx.bench.contenders.stock_model import stock_model
 from kopitiam_mlx.bench.measure import footprint, quality
 from kopitiam_mlx.bench.measure.model_run import Sizes, work_of
+from kopitiam_mlx.bench.render import prose
 from kopitiam_mlx.bench.report import files
 from kopitiam_mlx.bench.report.records import Interval, Quality, Row, read_report
 from kopitiam_mlx.bench.workloads.tasks import quality_text
@@ -106,6 +107,7 @@ def test_several_files_give_one_table_a_plot_and_a_verdict(cli, tmp_path):
     ]
     assert all(part in words for part in ("KL", "perpl.", "No other file beats these", "Q4_0", "bits"))
     assert "private" not in report.command
+    assert all(w.rows[1].limits["cpu_bandwidth"] for w in report.workloads)
     assert all(row["perplexity"] for row in csv.DictReader((out_folder / "report.csv").open()))
     assert any("Q8_0" in words for words in ElementTree.parse(out_folder / "files.svg").getroot().itertext())
     assert cli("show", out_folder)[1] == out
@@ -161,6 +163,16 @@ def test_only_files_that_no_other_beats_in_all_three_are_named():
         workload.quality = Quality(9, "big", Interval(1, 1, 1), divergence and Interval(*[divergence] * 3))
         report.workloads.append(workload)
     assert [file.workload.name for file in files.unbeaten(files.files(report))] == ["big", "small", "quick"]
+
+
+@pytest.mark.parametrize(("second", "is_told"), [(44e9, False), (80e9, True)])
+def test_a_machine_that_changed_between_files_is_pointed_out(second, is_told):
+    report = make_report()
+    report.workloads = [make_report(name=name).workloads[0] for name in "ab"]
+    for workload, rate in zip(report.workloads, (40e9, second), strict=True):
+        workload.kind, workload.file_bytes, workload.rows[1].phase = "model", 9, "generation"
+        workload.rows[0].limits, workload.rows[1].limits = {}, {"cpu_bandwidth": [rate] * 6}
+    assert ("40 GB/s for one file and 80 for another" in " ".join(prose.about_choices(files.files(report)))) == is_told
 
 
 def test_depth_parallel_and_gen_choose_the_rows():

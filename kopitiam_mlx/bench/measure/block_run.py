@@ -29,6 +29,14 @@ SHORT_SECONDS = 0.01  # On a longer call, neither a first call's set-up nor the 
 SKIP_ABOVE_SECONDS, SKIP_IF_SLOWER_BY = 0.5, 20
 
 
+def probing(names: Sequence[str]) -> dict[str, Subject]:
+    return {name: Subject(limits.probe(name).run, is_probe=True) for name in names}
+
+
+def rates(probes: dict[str, Subject]) -> dict[str, list[float]]:
+    return {name: [limits.probe(name).amount / s for s in p.samples] for name, p in probes.items() if p.samples}
+
+
 def judge(name: str, error: float, limit: float) -> Result:
     shown = float(error) if error < 1e9 else None
     return Result(name, "ok" if error <= limit else "wrong", error=shown, error_limit=limit)
@@ -155,9 +163,9 @@ class BlockRun:
         timing = {result.contender for result in row.results if result.status == "ok"}
         entrants = [runner.entrant for runner in self._runners if runner.entrant.name in timing]
         needed = {name for entrant in entrants for name in (entrant.bandwidth_limit, entrant.arithmetic_limit) if name}
-        probes = {name: Subject(limits.probe(name).run, is_probe=True) for name in sorted(needed)}
+        probes = probing(sorted(needed))
         row.busy = self.sampler.sample([*subjects, *probes.values()], on_round)
-        row.limits = {name: [limits.probe(name).amount / s for s in probe.samples] for name, probe in probes.items()}
+        row.limits = rates(probes)
         for runner, result in zip(self._runners, row.results, strict=True):
             if result.samples:
                 runner.seconds[length] = min(result.samples)

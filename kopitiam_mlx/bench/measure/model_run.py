@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from ...support.progress import Reporter
 from ..contenders import ggml, models
 from ..contenders.models import LLAMA_SETUPS, ModelContender, Timed, Work
 from ..report.records import Entrant, Result, Row, Workload
-from .block_run import judge, timed
+from .block_run import judge, probing, rates, timed
 from .fitting import DROPPED, Fit, fit_by_dropping
 from .model_reference import LogitsCheck
 from .sampling import Sampler, Subject
@@ -59,7 +59,9 @@ def work_of(row: Row, vocabulary: int) -> Work:
     return Work(ids.tolist(), [kept] * row.parallel, 1 if row.phase == "prompt" else row.tokens // row.parallel)
 
 
-def fit_model(description: Description, names: Sequence[str], context: int, sequences: int) -> Fit:
+def fit_model(
+    description: Description, names: Sequence[str], context: int, sequences: int, other_bytes: int = 0
+) -> Fit:
     """Each contender holds the whole model, and its caches."""
     if context > description.context:
         raise UnsupportedError(
@@ -79,7 +81,7 @@ def fit_model(description: Description, names: Sequence[str], context: int, sequ
                 sizes[name] = sum(map(held, description.matrices)) + cache
     # Runs on a GPU are the ones to keep, and then llama.cpp's defaults.
     spare = sorted(list(sizes)[:0:-1], key=lambda name: (name.endswith(":gpu"), name == "mlx-lm"))
-    return fit_by_dropping(list(sizes), spare, lambda kept: sum(sizes[name] for name in kept), 0, 0)
+    return fit_by_dropping(list(sizes), spare, lambda kept: other_bytes + sum(sizes[name] for name in kept), 0, 0)
 
 
 def enter(
@@ -98,7 +100,10 @@ def enter(
 
 
 def sample(
-    calls: Mapping[str, tuple[Result, Callable[[], Timed]]], sampler: Sampler, on_round: Callable[[float], None]
+    calls: Mapping[str, tuple[Result, Callable[[], Timed]]],
+    sampler: Sampler,
+    on_round: Callable[[float], None],
+    probes: Collection[Subject] = (),
 ) -> bool:
     """Fills in each result from the call that its function makes. Returns whether the machine was too busy."""
     subjects = {}
@@ -117,7 +122,7 @@ def sample(
                 "skipped",
                 f"{cost / min(setups.values()):.1f}x slower than its best set-up",
             )
-    return bool(subjects) and sampler.sample(list(subjects.values()), on_round)
+    return bool(subjects) and sampler.sample([*subjects.values(), *probes], on_round)
 
 
 def measure_model(
@@ -129,8 +134,9 @@ def measure_model(
     sizes: Sizes,
     sampler: Sampler,
     report: Reporter,
+    bandwidth: str | None,
 ) -> None:
-    """Add the entrants and then each finished row to the workload."""
+    """Add the entrants and then each finished row to the workload. `bandwidth` is a probe to time with generation."""
     report("computing the reference", 0)
     check, entered = LogitsCheck(description), list[tuple[ModelContender, Result]]()
     for name in names:
@@ -148,5 +154,7 @@ def measure_model(
             for (contender, _), result in zip(entered, row.results, strict=True)
             if result.status == "ok"
         }
-        row.busy = sample(calls, sampler, on_round)
+        probes = probing([bandwidth] if bandwidth and row.phase == "generation" else [])
+        row.busy = sample(calls, sampler, on_round, probes.values())
+        row.limits = rates(probes)
         workload.rows.append(row)

@@ -16,6 +16,7 @@ from ...support.capacity import require_memory
 from ...support.progress import Reporter
 from .. import contenders
 from ..contenders.models import LLAMA_SETUPS, MODEL_CONTENDERS, Work
+from ..hardware import limits, machine
 from ..report.records import Report
 from ..workloads import tasks
 from ..workloads.presets import PRESETS
@@ -34,12 +35,15 @@ def model_measurements(request: Request, stack: contextlib.ExitStack) -> list[Me
         raise InputError("with --serving, the contenders are one of our backends and then any of llama.cpp's")
     sizes = Sizes(request.lengths, request.generated, request.depths, request.parallel)
     files = [open_model(model) for model in request.models]
+    # Files can't take turns, since only one is loaded. So a probe shows whether the machine changed between them.
+    bandwidth = (limits.GPU_BANDWIDTH if host.current.metal else limits.CPU_BANDWIDTH) if len(files) > 1 else None
 
     def fitted(file: ModelFile) -> tuple[Any, Any]:
         description = describe(file, request.dtype)
         if request.kind == "serving":
             return description, fit_model(description, names, min(serving_run.LONG + 64, description.context), 1)
-        return description, fit_model(description, names, sizes.context, max(request.parallel))
+        probed_bytes = machine.rotation_bytes() if bandwidth else 0
+        return description, fit_model(description, names, sizes.context, max(request.parallel), probed_bytes)
 
     def run(name: str, file: ModelFile, report: Report, progress: Reporter) -> None:
         (description, fit), sampler = fitted(file), Sampler(request.precision, request.budget)
@@ -55,7 +59,7 @@ def model_measurements(request: Request, stack: contextlib.ExitStack) -> list[Me
             serving = serving_run.ServingRun(workload, path, description, request.texts, sampler)
             serving.run(names, fit.dropped, request.tasks or usable, progress)
             return
-        measure_model(workload, path, description, names, fit.dropped, sizes, sampler, progress)
+        measure_model(workload, path, description, names, fit.dropped, sizes, sampler, progress, bandwidth)
         if backend := next((e.name for e in workload.entrants if e.ours and not e.unavailable), None):
             gc.collect()
             progress("measuring memory", 1)

@@ -108,6 +108,11 @@ def about_choices(found: list[File]) -> list[str]:
     if len(found) > 1 and (best := files.unbeaten(found)):
         listed = ", ".join(names[id(file)] for file in best)
         parts.append(f"No other file beats these in size, speed of generation and quality at once: {listed}.")
+    if ends := files.unsteady_bandwidth(found):
+        parts.append(
+            f"This machine's memory ran at {ends[0] / 1e9:.0f} GB/s for one file and {ends[1] / 1e9:.0f} for another, "
+            "so their speeds of generation may differ by more than their intervals say. Run it again."
+        )
     if quality := next((file.workload.quality for file in found if file.workload.quality), None):
         words = f"Quality is from {quality.tokens:,} scored tokens. Lower perplexity (perpl.) is better."
         if any(file.workload.quality and file.workload.quality.divergence for file in found):

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from . import figures
 from .records import Report, Workload
-from .statistics import Estimate
+from .statistics import Estimate, median
+
+STEADY = 1.2  # Memory's speed may differ by this much between files.
 
 
 class File(NamedTuple):
@@ -52,3 +54,10 @@ def unbeaten(found: list[File]) -> list[File]:
         for file, own in known
         if not any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for _, other in known)
     ]
+
+
+def unsteady_bandwidth(found: list[File]) -> tuple[float, float] | None:
+    """The least and most bytes a second that memory gave while they generated, if those are too far apart."""
+    firsts = (next((row for row in file.workload.rows if row.limits), None) for file in found)
+    rates = [median(samples).value for row in firsts if row for samples in row.limits.values()]
+    return (min(rates), max(rates)) if rates and max(rates) > STEADY * min(rates) else None
