@@ -1,5 +1,6 @@
 """Regenerates reports/, or the parts of it that are named. Nothing else should run meanwhile."""
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +20,7 @@ RUNS = {
     "lengths": "135M:Q4_K_M --seq 1-4,8,16,32,64,128,256,512 --contenders cpu,stock,numpy,llama.cpp",
     "files": f"{FILES} --whole-model --contenders cpu",
     "models": "--whole-model --preset qwen3.5-0.8b,qwen3-30b-a3b-4-layers",
-    "serving-135m": "135M:Q4_K_M --serving --texts second --tasks edit,quote,json,prose,clients,deep --budget 2",
+    "serving-135m": "135M:Q4_K_M --serving --texts second --tasks edit,quote,json,prose,clients,deep --budget 8",
     "serving-360m": "360M:Q4_K_M --serving --texts second --tasks edit,quote,json,prose --budget 2",
     "serving-1.5b": "--preset qwen2.5-1.5b --serving --tasks clients,deep",
     "prompts-135m": f"135M:Q4_K_M {PROMPTS}",
@@ -44,13 +45,21 @@ def of_table(part):
     return part.PREAMBLE + table(part.COLUMNS, part.measure())
 
 
+def of_families():
+    """In its own process: its converter's would import this module again, and so the wrong `gguf`."""
+    printed = subprocess.check_output([sys.executable, "-m", families.__name__], text=True)
+    return families.PREAMBLE + table(
+        families.COLUMNS, [row.split(" | ") for row in printed.splitlines() if " | " in row]
+    )
+
+
 PAGES = {
     "blocks": blocks.page,
     **{name: lambda name=name: of_run(name) for name in RUNS},
     "costs": lambda: "# Starting, loading and memory\n\n" + table(["Measure", "Result"], costs.measure()),
     "overhead": lambda: of_table(overhead),
     "graph-time": lambda: of_table(graph_time),
-    "families": lambda: of_table(families),
+    "families": of_families,
     "compare": of_trial,
 }
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import itertools
 import math
 import textwrap
 import warnings
@@ -94,20 +93,19 @@ def _panels(panels: list[tuple[Workload, list[Line]]], draw: Callable[[Any, list
 
 
 def _bars(panels: list[tuple[Workload, list[Line]]]) -> Figure:
-    """For each row, ours and each peer's best set-up. Prompts and generation have scales of their own."""
-    groups = []
-    for (workload, lines), phase in itertools.product(panels, ("prompt", "generation")):
+    """For each row, ours and each peer's best set-up. Files share one scale for prompts, and one for generation."""
+    workloads, groups = [workload for workload, _ in panels], []
+    names = {id(row): name for w, name in zip(workloads, tables.short_names(workloads), strict=True) for row in w.rows}
+    for phase in ("prompt", "generation"):
         best: dict[tuple[int, str], Line] = {}
-        for line in (line for line in lines if line.row.phase == phase):
+        for line in (line for _, lines in panels for line in lines if line.row.phase == phase):
             key = id(line.row), line.entrant.name if line.entrant.ours else line.entrant.name.partition(":")[0]
             best[key] = min(best.get(key, line), line, key=lambda each: each.time or ())
-        groups += [(workload, list(best.values()))] * bool(best)
-    heights = [len(lines) + len({id(line.row) for line in lines}) / 2 + 1 for _, lines in groups]
-    figure, legend = (
-        Figure((7.5, 0.19 * sum(heights) + 0.65 * len(groups) + 0.7), layout="constrained"),
-        dict[str, Any](),
-    )
-    for axes, (workload, lines) in zip(
+        groups += [list(best.values())] * bool(best)
+    heights = [len(lines) + len({id(line.row) for line in lines}) / 2 + 1 for lines in groups]
+    figure = Figure((7.5, 0.19 * sum(heights) + 0.65 * len(groups) + 0.7), layout="constrained")
+    legend: dict[str, Any] = {}
+    for axes, lines in zip(
         figure.subplots(len(groups), squeeze=False, height_ratios=heights).flat, groups, strict=True
     ):
         places, place = defaultdict(list), 0.0
@@ -127,10 +125,12 @@ def _bars(panels: list[tuple[Workload, list[Line]]]) -> Figure:
                 tables.number(rate), (high, place), (3, 0), textcoords="offset points", va="center", fontsize=8
             )
             legend[printable(tables.label(line.entrant) if line.entrant.ours else f"{family}, at its best")] = bar
-            places[printable(row_label(line.row)) + " (machine busy)" * line.row.busy].append(place)
-        axes.set_yticks([np.mean(own) for own in places.values()], list(places))
+            label = f"{names[id(line.row)][-30:]}: " * (len(workloads) > 1) + row_label(line.row)
+            places[id(line.row), printable(label) + " (machine busy)" * line.row.busy].append(place)
+        axes.set_yticks([np.mean(own) for own in places.values()], [label for _, label in places])
         axes.set(xlabel="tokens/s", axisbelow=True, ylim=(place + 0.8, 0.2))
-        axes.set_title(_name(workload, 5), loc="left", fontsize=9)
+        several = f"{len(workloads)} files" + " with random weights" * workloads[0].synthetic
+        axes.set_title(several if len(workloads) > 1 else _name(workloads[0], 5), loc="left", fontsize=9)
         axes.grid(False, axis="y")
         axes.margins(x=0.1)
     figure.legend(legend.values(), legend, loc=_BELOW, ncols=min(len(legend), 3), frameon=False)
@@ -140,7 +140,8 @@ def _bars(panels: list[tuple[Workload, list[Line]]]) -> Figure:
 def _choices(found: list[File]) -> Figure:
     figure, best = Figure((7.5, 5), layout="constrained"), files.unbeaten(found)
     axes, largest = figure.add_subplot(), max(file.workload.file_bytes or 1 for file in found)
-    for file, name in zip(found, tables.short_names(found), strict=True):
+    found = sorted(found, key=lambda file: (file.costs or ())[2:])
+    for rank, (file, name) in enumerate(zip(found, tables.short_names([f.workload for f in found]), strict=True)):
         assert file.costs and file.generation and file.workload.quality
         (size, _, divergence), (speed, slow, fast), own = file.costs, file.generation, file.workload.quality.divergence
         colour = _COLOURS["cpu"] if any(file is other for other in best) else "#AAAAAA"
@@ -148,7 +149,9 @@ def _choices(found: list[File]) -> Figure:
         axes.errorbar(speed, divergence, spread, [[speed - slow], [fast - speed]], color=colour, linewidth=1)
         axes.scatter(speed, divergence, 500 * size / largest, colour, alpha=0.7, linewidths=0)
         text = f"{textwrap.shorten(printable(name), 40)}, {byte_size(size)}"
-        axes.annotate(text, (speed, divergence), (0, 13), textcoords="offset points", ha="center", fontsize=8)
+        # Neighbours in quality take opposite sides, so that their labels can't meet.
+        end, shift, side = (slow, -14, "right") if rank % 2 else (fast, 14, "left")
+        axes.annotate(text, (end, divergence), (shift, 0), textcoords="offset points", ha=side, va="center", fontsize=8)
     baseline = next(printable(file.workload.quality.baseline) for file in found if file.workload.quality)
     least = min((file.costs[2] for file in found if file.costs and file.costs[2]), default=1)
     axes.set_yscale("symlog", linthresh=10 ** math.floor(math.log10(least)), linscale=0.5)
@@ -159,7 +162,7 @@ def _choices(found: list[File]) -> Figure:
         loc="left",
         fontsize=9,
     )
-    axes.margins(0.15)
+    axes.margins(0.35, 0.12)
     axes.invert_yaxis()
     keys = {"no other file beats it in all three": _COLOURS["cpu"], "beaten in size, speed and quality": "#AAAAAA"}
     figure.legend(

@@ -104,7 +104,7 @@ def _verdict(group: list[Line]) -> str:
 
 
 def about_choices(found: list[File]) -> list[str]:
-    parts, names = [], dict(zip(map(id, found), short_names(found), strict=True))
+    parts, names = [], dict(zip(map(id, found), short_names([file.workload for file in found]), strict=True))
     if len(found) > 1 and (best := files.unbeaten(found)):
         listed = ", ".join(names[id(file)] for file in best)
         parts.append(f"No other file beats these in size, speed of generation and quality at once: {listed}.")

@@ -97,9 +97,9 @@ def loading(workload: Workload) -> Table:
     return _table(rows, ("contender", "load", "peak", "what it is"), ("contender", "what it is"))
 
 
-def short_names(found: list[File]) -> list[str]:
+def short_names(workloads: list[Workload]) -> list[str]:
     """Without the start and the ending that they all share."""
-    names = [file.workload.name.replace(".gguf", "") for file in found]
+    names = [workload.name.replace(".gguf", "") for workload in workloads]
     start = max(
         (
             at + 1
@@ -122,7 +122,7 @@ def _within(interval: Interval | None, scale: float = 1, unit: str = "") -> tupl
 def choices(found: list[File]) -> Table:
     """A figure and its interval are parted by a line break."""
     rows, best = [], files.unbeaten(found) * (len(found) > 1)
-    for file, name in zip(found, short_names(found), strict=True):
+    for file, name in zip(found, short_names([file.workload for file in found]), strict=True):
         workload, quality = file.workload, file.workload.quality
         count = workload.parameters or 0
         cells: dict[str, tuple[str, ...]] = {
