@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
-from ..support.text import printable
+from ..support.text import counted, printable
 from ..support.threads import set_threads
 from . import options
 
@@ -94,9 +94,10 @@ def stream(reply: "Reply") -> None:
     print(flush=True)
     usage = reply.usage
     new = usage.prompt_tokens - usage.cached_tokens
-    rate = (usage.tokens - 1) / usage.seconds if usage.seconds else 0  # The first token comes with the prompt.
+    # The first token comes with the prompt, so it has no rate of its own.
+    rate = f", {(usage.tokens - 1) / usage.seconds:.1f} tokens/s" if usage.seconds else ""
     print(
-        f"[prompt: {new} tokens, {new / usage.prompt_seconds:.1f} tokens/s; "
-        f"reply: {usage.tokens} tokens, {rate:.1f} tokens/s{'; cut at the limit' * (reply.finish == 'length')}]",
+        f"[prompt: {counted(new, 'token')}, {new / usage.prompt_seconds:.1f} tokens/s; "
+        f"reply: {counted(usage.tokens, 'token')}{rate}{'; cut at the limit' * (reply.finish == 'length')}]",
         file=sys.stderr,
     )

@@ -91,11 +91,13 @@ def compiled(kernel: Kernel, spec: Hashable) -> Any:
 @contextlib.contextmanager
 def _checked_cache(entry: Any) -> Iterator[None]:
     """Numba runs whatever machine code its files hold. They are removed unless they match their digest."""
-    folder = Path(caching.FunctionCache(entry).cache_path)
+    cache = caching.FunctionCache(entry)
+    folder, stem = Path(cache.cache_path), cache._impl.filename_base
     record = folder / f"{entry.__name__}.{sys.implementation.cache_tag}.sha256"
 
     def files() -> list[Path]:
-        return sorted(folder.glob(f"*.{entry.__name__}-*.py{sys.version_info[0]}{sys.version_info[1]}*.nb[ic]"))
+        """A name has one variant, so one index and one file of code. The folder may hold too many to search."""
+        return [path for ending in ("1.nbc", "nbi") if (path := folder / f"{stem}.{ending}").exists()]
 
     def digest(paths: list[Path]) -> bytes:
         return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest().encode()
