@@ -84,27 +84,17 @@ def write(name, folder):
     return path
 
 
+def cell(line):
+    if line.speedup:
+        return "{:.2f}x ({:.2f} to {:.2f})".format(*line.speedup)
+    return "unsettled" if line.is_unsettled else "no correct pair"
+
+
 def timed(path, folder):
-    words = [
-        path,
-        "--whole-model",
-        "--no-quality",
-        "--budget",
-        "0.5",
-        "--json",
-        report := folder / "report.json",
-        "--force",
-    ]
+    report = folder / "report.json"
+    words = [path, "--whole-model", "--no-quality", "--budget", "0.5", "--json", report, "--force"]
     subprocess.run([sys.executable, "-m", "kopitiam_mlx.bench", *words], check=False, stdout=subprocess.DEVNULL)
-    for line in figures.lines(read_report(str(report)).workloads[0]):
-        if line.entrant.name == "cpu":
-            yield (
-                "{:.2f}x ({:.2f} to {:.2f})".format(*line.speedup)
-                if line.speedup
-                else "unsettled"
-                if line.is_unsettled
-                else "no correct pair"
-            )
+    return [cell(line) for line in figures.lines(read_report(str(report)).workloads[0]) if line.entrant.name == "cpu"]
 
 
 def measure(names=()):

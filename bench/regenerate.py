@@ -29,8 +29,8 @@ RUNS = {
 PLOTS = {"lengths": "throughput.svg", "files": "files.svg"}
 
 
-def of_run(name, report=None):
-    report, shown = report or harness(RUNS[name]), [f"{name}.svg"] * (name in PLOTS)
+def of_run(name):
+    report, shown = harness(RUNS[name]), [f"{name}.svg"] * (name in PLOTS)
     for path in shown:
         (REPORTS / path).write_bytes(plots(report)[PLOTS[name]])
     return exports.markdown(report, shown)
