@@ -133,7 +133,7 @@ def test_typing_in_a_terminal(tmp_path, terminal):
                 child.expect(prompt)
                 child.send(key)
             child.expect(re.escape("Reply\\x1b[2J"))
-            child.expect(r"prompt: (\d+) token")
+            child.expect(r"prompt: (\d+) tokens?,")
             return int(child.match[1])
 
         assert sent("abc\r") == 3
