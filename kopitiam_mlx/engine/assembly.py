@@ -13,6 +13,7 @@ from .budget import Budget
 from .disk.cache import DiskCache
 from .disk.folder import CacheFolder
 from .disk.identity import identity_of
+from .drafting.autoregressive import AutoregressiveDrafter
 from .drafting.drafter import Drafter
 from .loop import DecodeLoop
 from .metrics import Metrics
@@ -79,7 +80,7 @@ def _is_as_in_its_file(model: Model, runner: Runner) -> bool:
 
 def _drafter(draft_model: Model, target: Model, cache_type: CacheType) -> Drafter:
     description = draft_model.description
-    return Drafter(
+    return AutoregressiveDrafter(
         runner_for(draft_model, cache_type=cache_type),
         description.vocabulary,
         target.description.vocabulary,
