@@ -108,3 +108,33 @@ def test_extreme_options_leave_the_best_token(is_lazy, given):
         int(sampler_for(Options(**given), 300, (), is_lazy).draw(mx.array(logits) if is_lazy else logits, [], 0).token)
         == 3
     )
+
+
+@pytest.mark.parametrize("given", [{}, {"top_k": 40, "top_p": 0.95, "min_p": 0.05}], ids=str)
+def test_a_seed_draws_the_same_tokens_wherever_the_logits_are(given):
+    logits = logits_of(2500)
+    on_host, in_graph = (sampler_for(Options(temperature=4, seed=5, **given), 2500, (), lazy) for lazy in (False, True))
+    wanted = [int(in_graph.draw(mx.array(logits), [], position).token) for position in range(200)]
+    assert [on_host.draw(logits, [], position).token for position in range(200)] == wanted
+
+
+def test_unlikely_tokens_together_get_their_probability():
+    logits = np.full(50_000, -math.log(49_999), np.float32)
+    logits[0] = 0
+    sampler = sampler_for(Options(temperature=1, seed=2), len(logits), (), False)
+    tokens = np.array([sampler.draw(logits, [], position).token for position in range(2000)])
+    assert (tokens == 0).mean() == pytest.approx(0.5, abs=4 * math.sqrt(0.25 / 2000))
+    assert len(set(tokens)) > 0.95 * (tokens > 0).sum()
+
+
+def test_a_guess_from_similar_logits_is_mostly_the_token_that_is_drawn():
+    """A running sum over the vocabulary would agree under a tenth of the time here."""
+    random = np.random.default_rng(0)
+    logits = random.normal(0, 1, 2500).astype(np.float32)
+    similar = logits + random.normal(0, 0.3, 2500).astype(np.float32)
+    sampler = sampler_for(Options(temperature=1, seed=3), 2500, (), False)
+    guesses = [sampler.guess(similar, [], position) for position in range(DRAWS)]
+    is_right = np.array([guess.token == sampler.draw(logits, [], at).token for at, guess in enumerate(guesses)])
+    confidences = np.array([guess.confidence for guess in guesses])
+    assert is_right.mean() > 0.75
+    assert confidences[is_right].mean() > 1.5 * confidences[~is_right].mean()

@@ -2,8 +2,11 @@
 
 1. The logits get their biases and penalties, and a grammar's mask.
 2. Top-k, top-p, min-p and XTC keep some candidates, in that order. Ties with the last one kept are kept too.
-3. The temperature is applied, and the token is the one at which the running sum of probabilities, in the vocabulary's
-   order, passes a uniform sample. That sample depends only on the seed and on the token's position in the reply.
+3. The temperature is applied, and the candidates race: each one's probability is divided by its own sample of the
+   exponential distribution, and the greatest quotient wins. This is the Gumbel-max trick. Of equals, the first wins.
+
+A token's sample is a hash of its id and of two keys, which depend only on the seed and on the position in the reply.
+So a drafter can run the same race, and it mostly has the same winner even where its probabilities differ.
 """
 
 import abc
@@ -20,6 +23,13 @@ from ..reply import Likelihood
 
 BANNED = -1e30  # Finite, so that a grammar which allows nothing else still has a choice.
 NEGLIGIBLE = 80.0  # A weight of exp(-80) is never drawn, and smaller ones would be slow subnormal numbers.
+# The hash has a round for each key: xor the key, and then for each of these, xor a right shift and multiply.
+HASH_STEPS = ((16, 0x21F0AAAD), (15, 0x735A2D97))
+HASH_LAST_SHIFT = 15
+# A hash `h` becomes the uniform sample `u = ((h >> 1) | 1) / 2**31`, and the exponential sample is `-log1p(-u)`. An
+# unlikely token wins only with a small sample, and small ones keep all of float32's precision this way.
+UNIFORM_SCALE = 2.0**-31
+MOST_UNIFORM = 1 - 2.0**-24  # Rounding would otherwise reach 1.
 _LEAST_TEMPERATURE = 1e-5
 _WHOLE_CONTEXT = 2**31 - 1
 
@@ -40,6 +50,13 @@ class Draw(NamedTuple):
     logprobs: Logprobs | None
 
 
+class Guess(NamedTuple):
+    """A token that was drawn from a drafter's logits."""
+
+    token: Any
+    confidence: float | None  # from 0 to 1: how clearly it won. On a GPU it is unknown, because reading it is a wait.
+
+
 class Penalty(NamedTuple):
     """A token in the window has its logit scaled down, and then lowered once and for each time that it is there."""
 
@@ -53,7 +70,8 @@ class Noise(NamedTuple):
     """All the randomness of one position in a reply."""
 
     applies_xtc: bool
-    uniform: float
+    first_key: int  # Each key has 32 bits.
+    second_key: int
 
 
 class Sampler(abc.ABC):
@@ -84,15 +102,19 @@ class Sampler(abc.ABC):
     def noise(self, position: int) -> Noise:
         """The randomness for this position of the reply, which is the same however often it is asked for."""
         while len(self._noise) <= position:
-            # A position takes three numbers from the stream. Taking two would change the reply of every seed.
-            for_xtc, uniform, _ = (self._random.random() for _ in range(3))
-            self._noise.append(Noise(for_xtc < self._options.xtc_probability, uniform))
+            applies_xtc = self._random.random() < self._options.xtc_probability
+            self._noise.append(Noise(applies_xtc, self._random.getrandbits(32), self._random.getrandbits(32)))
         return self._noise[position]
 
     def draw(self, logits: Any, history: Sequence[int], position: int, allowed: np.ndarray | None = None) -> Draw:
         """The token at this position of the reply. `allowed` is a grammar's mask."""
         token, check = self.choose(logits, history, position, allowed)
         return Draw(token, check, None if self._options.top_logprobs is None else self.logprobs(logits, token))
+
+    def guess(self, logits: Any, history: Sequence[int], position: int) -> Guess:
+        """The token that a drafter's logits give, with the noise that the real token will be drawn with."""
+        token, _ = self.choose(logits, history, position)
+        return Guess(token, None)
 
     @abc.abstractmethod
     def choose(self, logits: Any, history: Sequence[int], position: int, allowed: Any = None) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from .base import BANNED, NEGLIGIBLE, Logprobs, Sampler
+from .base import BANNED, HASH_LAST_SHIFT, HASH_STEPS, MOST_UNIFORM, NEGLIGIBLE, UNIFORM_SCALE, Logprobs, Noise, Sampler
 
 
 class GraphSampler(Sampler):
@@ -27,7 +27,8 @@ class GraphSampler(Sampler):
             ceiling = self._xtc_ceiling(gaps, floor)
             gaps = mx.where(gaps <= ceiling, gaps - ceiling, -math.inf)
             floor = floor - ceiling
-        return _crossing(_weights(gaps / self._options.temperature, gaps >= floor), noise.uniform), check
+        weights = _weights(gaps / self._options.temperature, gaps >= floor)
+        return mx.argmax(weights / _exponential_samples(self._vocabulary, noise)), check
 
     def logprobs(self, logits: Any, token: Any) -> Logprobs:
         count = self._options.top_logprobs
@@ -73,6 +74,17 @@ class GraphSampler(Sampler):
 
 def _weights(gaps: mx.array, is_kept: mx.array) -> mx.array:
     return mx.where(is_kept, mx.exp(mx.maximum(gaps, -NEGLIGIBLE)), 0)
+
+
+def _exponential_samples(vocabulary: int, noise: Noise) -> mx.array:
+    hashes = mx.arange(vocabulary, dtype=mx.uint32)
+    for key in (noise.first_key, noise.second_key):
+        hashes ^= mx.array(key, mx.uint32)
+        for shift, factor in HASH_STEPS:
+            hashes = (hashes ^ (hashes >> shift)) * factor
+        hashes ^= hashes >> HASH_LAST_SHIFT
+    uniform = ((hashes >> 1) | 1).astype(mx.float32) * UNIFORM_SCALE
+    return -mx.log1p(-mx.minimum(uniform, MOST_UNIFORM))
 
 
 def _crossing(weights: mx.array, fraction: float) -> mx.array:

@@ -8,16 +8,17 @@ its probability before normalising.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 
 from ...jit.compiler import Float
 from ...jit.vectors import F32, I8, I16, I32, I64, Address, Code, Value, Variable, exp
-from .base import NEGLIGIBLE
+from .base import HASH_LAST_SHIFT, HASH_STEPS, MOST_UNIFORM, NEGLIGIBLE, UNIFORM_SCALE
 
 LANES = 16
 GROUPS = 256  # Token `t` is in group `t % GROUPS`. The groups' maxima give a cheap bound for top-k.
-# The byte offsets of the results: two int32 and then two float32.
-_TOKEN_AT, _CANDIDATE_COUNT_AT, _CHECK_AT, _TOTAL_WEIGHT_AT = range(0, 16, 4)
+# The byte offsets of the results: two int32 and then three float32.
+_TOKEN_AT, _CANDIDATE_COUNT_AT, _CHECK_AT, _TOTAL_WEIGHT_AT, _WINNERS_SHARE_AT = range(0, 20, 4)
 # A penalty is the fields of `base.Penalty`: an int32 and then three float32.
 _WINDOW_AT, _SCALE_AT, _ONCE_AT, _EACH_AT, _PENALTY_BYTES = range(0, 20, 4)
 
@@ -26,6 +27,7 @@ _LOWEST_SCORE = -3e38  # Every token passes this threshold, unless it is exclude
 _LARGEST_FLOAT_BITS = 0x7F7FFFFF
 _COARSE_INTERVAL = 1 << 21  # in bit patterns, which is a quarter of the floats between two powers of two
 _LN_2_ROUNDED_UP = 0.6932
+_SQRT_HALF_BITS = 0x3F3504F3
 
 
 def sample(
@@ -39,7 +41,8 @@ def sample(
     allowed: Address,
     history: Address,
     history_length: Value,
-    uniform: Float,
+    first_key: Value,
+    second_key: Value,
     xtc_threshold: Float,
     # These are fixed for a request.
     vocabulary: Value,
@@ -64,7 +67,7 @@ def sample(
     """Draw one token from `logits`, which is float32 `[vocabulary]`.
 
     `allowed` has a byte for each token, or is null. `history` and `biased_tokens` are int32 tokens. `min_score` is
-    min-p as a score, and an `xtc_threshold` of 1 or more turns XTC off.
+    min-p as a score, and an `xtc_threshold` of 1 or more turns XTC off. An `inverse_temperature` of zero is greedy.
 
     Each scratch array has `vocabulary + GROUPS` numbers, and `spare` has twice that. `work` first holds the adjusted
     logits, and later the candidates' weights. `occurrences` starts and ends as zeros.
@@ -119,12 +122,15 @@ def sample(
     with code.when(xtc_threshold < 1.0):
         _exclude_top_choices(candidates, lowest, highest, xtc_threshold)
 
-    # Apply the temperature, and draw.
+    # Apply the temperature, and run the race.
     with candidates.vectors() as (first, scores):
         is_kept = (scores >= lowest) & (scores <= highest.value)
-        work.store_at(first, is_kept.where(_weights((scores - highest.value) * inverse_temperature), 0.0))
-    drawn = _draw_index(weights, uniform)
-    (results + _TOKEN_AT).store((candidates.length > 0).where(candidate_tokens.load_at(drawn, I32), 0))
+        samples = _exponential_samples(candidate_tokens.load_at(first, I32, LANES), first_key, second_key)
+        samples = (inverse_temperature > 0.0).where(samples, 1.0)
+        work.store_at(first, is_kept.where(_weights((scores - highest.value) * inverse_temperature) / samples, 0.0))
+    winner = _index_of_greatest(weights)
+    (results + _TOKEN_AT).store((candidates.length > 0).where(candidate_tokens.load_at(winner, I32), 0))
+    (results + _WINNERS_SHARE_AT).store(work.load_at(winner, F32) / weights.sum())
 
 
 class _PaddedFloats:
@@ -301,28 +307,40 @@ def _exclude_top_choices(candidates: _PaddedFloats, lowest: Value, highest: Vari
         highest.value = highest.value.at_most(least_likely)
 
 
-def _draw_index(weights: _PaddedFloats, uniform: Value) -> Value:
-    """The index at which the running sum of the weights passes `uniform` times their total.
+def _exponential_samples(tokens: Value, *keys: Value) -> Value:
+    hashes = tokens
+    for key in keys:
+        hashes ^= key.to(I32)
+        for shift, factor in HASH_STEPS:
+            hashes = (hashes ^ (hashes >> shift)) * factor
+        hashes ^= hashes >> HASH_LAST_SHIFT
+    uniform = (((hashes >> 1) | 1).to(F32) * UNIFORM_SCALE).at_most(MOST_UNIFORM)
+    rest = 1.0 - uniform
+    lost_in_rounding = uniform - (1.0 - rest)
+    return lost_in_rounding / rest - _log(rest)
 
-    If rounding means that it never does, this is the last weight that isn't zero.
-    """
+
+def _log(value: Value) -> Value:
+    """The logarithm of positive normal numbers, to float32's accuracy."""
+    # value = 2**exponent * mantissa, with a mantissa so near to 1 that the series for 2 * atanh(ratio) is short.
+    exponent = (value.view(I32) - _SQRT_HALF_BITS).shift_signed(23)
+    mantissa = (value.view(I32) - (exponent << 23)).view(F32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    square = ratio * ratio
+    series = square.fma(2 / 9, 2 / 7)
+    for coefficient in (2 / 5, 2 / 3, 2.0):
+        series = series.fma(square, coefficient)
+    return exponent.to(F32).fma(math.log(2), series * ratio)
+
+
+def _index_of_greatest(weights: _PaddedFloats) -> Value:
+    """The first, if several are equal."""
     code = weights.code
-    remaining = code.variable(uniform * weights.sum())
-    chosen = code.variable(0)
-    remaining_at_chosen = code.variable(remaining.value)
-
-    # Find the vector, and then the lane within it.
-    with weights.vectors() as (first, values), code.when(remaining.value >= 0.0):
-        vector_weight = values.sum()
-        with code.when(vector_weight > 0.0):
-            before = remaining.value
-            chosen.value = first
-            remaining_at_chosen.value = before
-            remaining.value = before - vector_weight
-    with code.range(chosen.value + LANES, start=chosen.value) as index:
-        weight = weights.start.load_at(index, F32)
-        with code.when((remaining_at_chosen.value >= 0.0) & (weight > 0.0)):
-            after = remaining_at_chosen.value - weight
-            chosen.value = index
-            remaining_at_chosen.value = after
-    return chosen.value
+    greatest = code.zeros(LANES)
+    indices = code.zeros(LANES, I32)
+    with weights.vectors() as (first, values):
+        own_indices = code.constant(range(LANES), I32) + first.to(I32)
+        indices.value = (values > greatest.value).where(own_indices, indices.value)
+        greatest.value = values.at_least(greatest.value)
+    is_greatest = greatest.value >= greatest.value.max()
+    return is_greatest.where(indices.value, weights.length.to(I32)).reduce(Value.at_most).to(I64)

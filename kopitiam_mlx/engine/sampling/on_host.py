@@ -16,12 +16,15 @@ import numpy as np
 
 from ...jit.compiler import Float, KernelEntry, compiled, float_word, parameters
 from . import kernel
-from .base import Logprobs, Noise, Sampler
+from .base import Guess, Logprobs, Noise, Sampler
 
-# The kernel's first arguments, a 64-bit word each: logits, allowed, history, history_length, uniform, xtc_threshold.
-_PER_TOKEN_ARGUMENTS = struct.Struct("<qqqqf4xf4x")
-_RESULTS = struct.Struct("<iiff")
-_NO_NOISE = Noise(applies_xtc=False, uniform=0.0)
+# The kernel's first arguments, a 64-bit word each: logits, allowed, history, history_length, two keys, xtc_threshold.
+_PER_TOKEN_ARGUMENTS = struct.Struct("<qqqqqqf4x")
+_RESULTS = struct.Struct("<iifff")
+# The token, the number of candidates, the check, the vocabulary's total weight, and the winner's share of the race's
+# quotients. The kernel runs for every token, so this is the plain tuple that `struct` makes.
+_Results = tuple[int, int, float, float, float]
+_NO_NOISE = Noise(applies_xtc=False, first_key=0, second_key=0)
 _NULL = 0
 _XTC_OFF = 2.0  # No probability reaches this threshold.
 _PENALTY_DTYPE = np.dtype([("window", np.int32), ("scale", np.float32), ("once", np.float32), ("each", np.float32)])
@@ -33,6 +36,14 @@ class HostSampler(Sampler):
     @functools.cached_property
     def _drawing(self) -> "_BoundKernel":
         """The kernel, set up to draw this request's tokens."""
+        return self._with_options(wants_total_weight=False)
+
+    @functools.cached_property
+    def _guessing(self) -> "_BoundKernel":
+        """The same for a drafter. A greedy guess has no race to win, so its confidence is its probability."""
+        return self._with_options(wants_total_weight=self._is_greedy)
+
+    def _with_options(self, wants_total_weight: bool) -> "_BoundKernel":
         bind = functools.partial(
             _BoundKernel,
             self._vocabulary,
@@ -41,6 +52,7 @@ class HostSampler(Sampler):
             bias_count=len(self._biased_tokens),
             penalties=np.array(self.penalties, _PENALTY_DTYPE),
             penalty_count=len(self.penalties),
+            wants_total_weight=wants_total_weight,
         )
         if self._is_greedy:
             return bind(top_k=1, min_score=0, top_p=1, inverse_temperature=0)
@@ -65,6 +77,23 @@ class HostSampler(Sampler):
     def choose(
         self, logits: np.ndarray, history: Sequence[int], position: int, allowed: np.ndarray | None = None
     ) -> tuple[int, float]:
+        token, _, check, _, _ = self._run(self._drawing, logits, history, position, allowed)
+        return token, check
+
+    def guess(self, logits: np.ndarray, history: Sequence[int], position: int) -> Guess:
+        token, _, check, total_weight, winners_share = self._run(self._guessing, logits, history, position, None)
+        if not math.isfinite(check):
+            return Guess(token, 0.0)
+        return Guess(token, 1 / total_weight if self._is_greedy else winners_share)
+
+    def _run(
+        self,
+        bound: "_BoundKernel",
+        logits: np.ndarray,
+        history: Sequence[int],
+        position: int,
+        allowed: np.ndarray | None,
+    ) -> _Results:
         noise = _NO_NOISE if self._is_greedy else self.noise(position)
         history_address = _NULL
         history_length = 0
@@ -73,11 +102,10 @@ class HostSampler(Sampler):
             history_address, history_length = self._history.buffer_info()
         xtc_threshold = self._options.xtc_threshold if noise.applies_xtc else _XTC_OFF
         mask = _NULL if allowed is None else allowed.ctypes.data
-        token, _, check, _ = self._drawing(logits, mask, history_address, history_length, noise.uniform, xtc_threshold)
-        return token, check
+        return bound(logits, mask, history_address, history_length, noise, xtc_threshold)
 
     def logprobs(self, logits: np.ndarray, token: int) -> Logprobs:
-        _, candidate_count, _, total_weight = self._ranking(logits)
+        _, candidate_count, _, total_weight, _ = self._ranking(logits)
         scores = self._ranking.candidate_scores[:candidate_count].tolist()
         tokens = self._ranking.candidate_tokens[:candidate_count].tolist()
         ranked = sorted(zip(scores, tokens, strict=True), key=lambda pair: -pair[0])
@@ -152,16 +180,12 @@ class _BoundKernel:
         allowed: int = _NULL,
         history: int = _NULL,
         history_length: int = 0,
-        uniform: float = 0.0,
+        noise: Noise = _NO_NOISE,
         xtc_threshold: float = _XTC_OFF,
-    ) -> tuple[int, int, float, float]:
-        """Returns the token, the number of candidates, the check, and the vocabulary's total weight.
-
-        This runs for every token, so the result is the plain tuple that `struct` makes.
-        """
+    ) -> _Results:
         address = ctypes.addressof(ctypes.c_char.from_buffer(logits))  # type: ignore[arg-type]
         _PER_TOKEN_ARGUMENTS.pack_into(
-            self._words, 0, address, allowed, history, history_length, uniform, xtc_threshold
+            self._words, 0, address, allowed, history, history_length, noise.first_key, noise.second_key, xtc_threshold
         )
         self._run()
         return _RESULTS.unpack(self._results)
