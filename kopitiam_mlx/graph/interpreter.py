@@ -1,13 +1,13 @@
-"""The graph in NumPy, one token at a time. This is what each operation means, and what lowering is tested against."""
+"""The graph in NumPy, for one sequence. This is what each operation means, and what lowering is tested against."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import reference
-from .nodes import RECURRENT, Attention, Expression, Map, Node, RecurrentState, Rope, ancestors
+from .nodes import RECURRENT, Attention, Expression, Map, Node, RecurrentState, Rope, TwoWay, ancestors
 
 # The elementwise functions, by the names of MLX's primitives.
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -27,6 +27,13 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "Rsqrt": lambda x: 1 / np.sqrt(x),
     "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
 }
+
+
+class TwoWaySpan(NamedTuple):
+    """Some neighbouring tokens that all see each other, in some layers."""
+
+    tokens: range
+    layers: TwoWay
 
 
 def _evaluated(expression: Expression, inputs: Sequence[np.ndarray]) -> np.ndarray:
@@ -56,18 +63,17 @@ def _experts(setting: Any, x: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def _lookup(table: Any, token: np.ndarray) -> np.ndarray:
-    row = token.item()
+    row = int(token.item())
     return reference.dequantize(table.source.rows(row, row + 1)) * table.source.scale
 
 
-def _rope(rope: Rope, x: np.ndarray, position: np.ndarray) -> np.ndarray:
-    """`position` has two numbers: the token's position, and whether its sequence is past LongRoPE's short range."""
-    (angles,) = rope.angles(position[:1], position[1:])
+def _rope(rope: Rope, x: np.ndarray, position: int, is_long: bool) -> np.ndarray:
+    (angles,) = rope.angles(np.array([position]), np.array([is_long]))
     first, second = rope.pairs
     rotated = x.copy()
     rotated[..., first] = (x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)) * rope.magnitude
     rotated[..., second] = (x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)) * rope.magnitude
-    return rotated * rope.temperature.at(position[0]) if rope.temperature else rotated
+    return rotated * rope.temperature.at(position) if rope.temperature else rotated
 
 
 def _hadamard(block: int, x: np.ndarray) -> np.ndarray:
@@ -78,12 +84,25 @@ def _hadamard(block: int, x: np.ndarray) -> np.ndarray:
     return x.reshape(-1, block) @ matrix
 
 
+def _attend_each(
+    setting: Attention, two_way: Sequence[TwoWaySpan], queries: np.ndarray, keys: np.ndarray, values: np.ndarray
+) -> list[np.ndarray]:
+    """Each array is `[tokens, 1, heads, 1, size]`."""
+    ends = {token: span.tokens.stop for span in two_way if span.layers & setting.layer_kind for token in span.tokens}
+    results = []
+    for token, own_queries in enumerate(queries):
+        seen = slice(_first_seen(setting, token), ends.get(token, token + 1))
+        seen_keys = np.concatenate(keys[seen], axis=2)
+        seen_values = np.concatenate(values[seen], axis=2)
+        results.append(_attention(setting, own_queries, seen_keys, seen_values))
+    return results
+
+
 def _attention(setting: Attention, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """queries: `[1, heads, 1, size]`. keys, values: `[1, key heads, tokens so far, size]`."""
-    first_seen = _first_seen(setting, position=keys.shape[2] - 1)
+    """queries: `[1, heads, 1, size]`. keys, values: `[1, key heads, tokens that are seen, size]`."""
     heads_per_key = queries.shape[1] // keys.shape[1]
-    keys = keys[:, :, first_seen:].repeat(heads_per_key, axis=1)
-    values = values[:, :, first_seen:, : setting.value_size].repeat(heads_per_key, axis=1)
+    keys = keys.repeat(heads_per_key, axis=1)
+    values = values[..., : setting.value_size].repeat(heads_per_key, axis=1)
     scores = setting.scale * queries @ keys.swapaxes(2, 3)
     if setting.cap:
         scores = setting.cap * np.tanh(scores / setting.cap)
@@ -134,6 +153,7 @@ def _recurrence(
     return (state * queries).sum(axis=-1)
 
 
+# The operations on one token, but for RoPE and attention.
 # Each takes the node's setting, any recurrent state to update in place, and then its inputs.
 # The weights in a setting are a backend's own, and each has its `QuantizedMatrix` as `source`.
 OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -153,9 +173,7 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "product": lambda matrix, x: reference.linear(x, matrix.source),
     "block": _block,
     "experts": _experts,
-    "rope": _rope,
     "hadamard": _hadamard,
-    "attention": _attention,
     "convolution": _convolution,
     "recurrence": _recurrence,
 }
@@ -166,26 +184,43 @@ def constant_value(node: Node) -> np.ndarray:
     return OPERATIONS[node.operation](node.setting, *map(constant_value, node.inputs)).reshape(node.shape)
 
 
-def interpret(output: Node, ids: Sequence[int], is_long: bool = False) -> np.ndarray:
-    """Compute the output for each token of one sequence, in float64. `is_long` selects LongRoPE's long factors."""
-    nodes = ancestors([output])
-    kv_cache: dict[Node, list[np.ndarray]] = defaultdict(list)
-    states = {node: np.zeros(node.setting[0].shape) for node in nodes if node.operation in RECURRENT}
-    results = []
-    for position, token in enumerate(ids):
-        given = {"token": np.array(token), "position": np.array([position, is_long])}
-        values: dict[Node, np.ndarray] = {}
-        for node in nodes:
-            inputs = [values[source] for source in node.inputs]
-            if node in states:
-                inputs.insert(0, states[node])
-            if node.operation in given:
-                values[node] = given[node.operation]
-            elif node.operation == "kv_append":  # Its result is the keys or values of every token so far, unrounded.
-                kv_cache[node].append(inputs[0])
-                values[node] = np.concatenate(kv_cache[node], axis=2)
-            else:
-                result = OPERATIONS[node.operation](node.setting, *inputs)
-                values[node] = np.asarray(result, np.float64).reshape(node.shape)
-        results.append(values[output].ravel())
-    return np.array(results)
+def interpret(
+    output: Node,
+    ids: Sequence[int],
+    is_long: bool = False,
+    *,
+    two_way: Sequence[TwoWaySpan] = (),
+    positions: Sequence[int] | None = None,
+    cells: np.ndarray | None = None,
+    hidden_input: np.ndarray | None = None,
+) -> np.ndarray:
+    """Compute the output for each token of one sequence, in float64. `is_long` selects LongRoPE's long factors.
+
+    The other arguments have the meanings that they have in a `Segment`.
+    """
+    tokens = range(len(ids))
+    positions = tokens if positions is None else positions
+    values: dict[Node, Any] = {}  # Each has a value for each token.
+    for node in ancestors([output]):
+        inputs = [values[source] for source in node.inputs]
+        results: Any
+        match node.operation:
+            case "token":
+                results = ids
+            case "position":
+                results = positions
+            case "hidden_input":
+                results = hidden_input
+            case "kv_append":  # The keys or values are kept unrounded.
+                results = inputs[0]
+            case "rope":
+                on_axis = node.setting.positions(positions, cells)
+                results = [_rope(node.setting, inputs[0][token], on_axis[token], is_long) for token in tokens]
+            case "attention":
+                results = _attend_each(node.setting, two_way, *inputs)
+            case operation:
+                state = [np.zeros(node.setting[0].shape)] if operation in RECURRENT else []
+                compute = functools.partial(OPERATIONS[operation], node.setting, *state)
+                results = [compute(*(own[token] for own in inputs)) for token in tokens]
+        values[node] = np.asarray(results, np.float64).reshape(len(ids), *node.shape)
+    return values[output].reshape(len(ids), -1)

@@ -3,7 +3,8 @@
 Shapes are for one token. Only the operations in `STATEFUL` look at any other, so length and batch never appear.
 """
 
-from collections.abc import Iterable, Iterator
+import enum
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,6 +58,15 @@ class Map(NamedTuple):
     axis: int = 0
 
 
+class TwoWay(enum.IntFlag):
+    """The layers in which a segment's tokens also see its later tokens. A window still limits how far back they see."""
+
+    NONE = 0
+    WINDOWED = 1
+    FULL = 2
+    ALL = WINDOWED | FULL
+
+
 class Attention(NamedTuple):
     """The setting of an "attention" node."""
 
@@ -66,6 +76,11 @@ class Attention(NamedTuple):
     cap: float | None = None  # Scores are `cap * tanh(score / cap)`.
     sinks: np.ndarray | None = None  # For each head, the score of one more key, whose value is zero.
     value_size: int | None = None  # If it is set, a value is only this many numbers from the start of its cached head.
+
+    @property
+    def layer_kind(self) -> TwoWay:
+        """The flag that makes this layer two-way."""
+        return TwoWay.WINDOWED if self.window else TwoWay.FULL
 
 
 class RecurrentState(NamedTuple):
@@ -99,12 +114,20 @@ class Rope:
     long_periods: np.ndarray | None = None  # LongRoPE's, for all of a sequence that is longer than `short_range`
     short_range: int | None = None
     temperature: Temperature | None = None  # for the whole head
+    pair_axes: np.ndarray | None = None  # M-RoPE's axis for each pair. Only `graph/images.py` reads it.
+    axis: int = 0  # Axis 1 adds a token's row in its image to its position, and axis 2 adds its column.
 
     @property
     def pairs(self) -> np.ndarray:
         """`[2, pairs]`: where each pair's two elements are in a head."""
         places = np.arange(2 * len(self.periods))
         return places.reshape(-1, 2).T if self.adjacent_pairs else places.reshape(2, -1)
+
+    def positions(self, positions: Sequence[int], cells: np.ndarray | None) -> Sequence[int]:
+        """Some tokens' positions on this axis. cells: `[tokens, 2]`, each one's row and column in its image."""
+        if cells is None or not self.axis:
+            return positions
+        return np.add(positions, cells[:, self.axis - 1]).tolist()
 
     def angles(self, positions: np.ndarray, is_long: np.ndarray) -> np.ndarray:
         """The angle of each pair at each position, as `[tokens, pairs]`."""

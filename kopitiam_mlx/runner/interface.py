@@ -7,11 +7,13 @@ from typing import NamedTuple, Protocol
 import mlx.core as mx
 import numpy as np
 
+from ..graph.nodes import TwoWay
 from .cache import SequenceCache
 from .layout import CacheLayout
 
 Array = np.ndarray | mx.array  # An asynchronous runner takes and gives MLX's arrays, and any other NumPy's.
 Tokens = Sequence[int] | mx.array  # An array's ids may not have been computed yet.
+MAX_TWO_WAY_TOKENS = 280  # The CPU takes them in one run of a program. It is the size of Gemma 4's images.
 
 
 @dataclass(slots=True)
@@ -27,6 +29,9 @@ class Segment:
     is_prompt: bool = False  # The CPU has faster kernels for prompts, which round differently.
     has_drafts: bool = False  # whether the cache may be truncated into these tokens afterwards
     hidden_input: Array | None = None  # `[tokens, width]`, for a draft layer
+    two_way: TwoWay = TwoWay.NONE  # for at most `MAX_TWO_WAY_TOKENS`
+    image_rows: np.ndarray | None = None  # float32, a row for each negative id in `tokens`. It needs an `ImageRunner`.
+    cells: np.ndarray | None = None  # `[tokens, 2]`, for M-RoPE: the row and column in an image, or zeros for text
 
 
 class SegmentOutput(NamedTuple):

@@ -83,6 +83,8 @@ class CpuRunner:
                 long_rope=segment.long_rope,
                 hidden_input=cast(np.ndarray | None, segment.hidden_input),
                 keeps_recurrent_inputs=cache.undo_log is not None,
+                two_way=segment.two_way,
+                cells=segment.cells,
             )
             runs.append(run)
         rows_wanted = [len(segment.tokens) if segment.wants_hidden else segment.logits_wanted for segment in batch]

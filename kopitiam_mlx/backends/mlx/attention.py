@@ -2,7 +2,7 @@
 
 import mlx.core as mx
 
-from ...graph.nodes import Attention, Shape
+from ...graph.nodes import Attention, Shape, TwoWay
 from ...support import host
 from .quantized import QuantizedRows
 
@@ -19,7 +19,9 @@ class MlxAttention:
         self._setting = setting
         self._sinks = None if setting.sinks is None else mx.array(setting.sinks, dtype)
 
-    def attend(self, queries: mx.array, keys: mx.array, values: mx.array, past: int) -> mx.array:
+    def attend(
+        self, queries: mx.array, keys: mx.array, values: mx.array, past: int, two_way: TwoWay = TwoWay.NONE
+    ) -> mx.array:
         """Attend within one sequence. Each array is `[1, heads, tokens, size]`.
 
         The queries follow `past` earlier tokens, and the keys and values end with the queries' own.
@@ -38,8 +40,10 @@ class MlxAttention:
         sliding_window = _NO_WINDOW
         if count > 1:
             window_moves = bool(setting.window) and _first_seen(setting, end - 1) > first_key
-            if setting.cap or (window_moves and setting.is_chunked):
-                mask = _mask(setting, first_key, past, end)
+            if two_way & setting.layer_kind:
+                mask = _mask(setting, first_key, past, end, two_way) if window_moves else None
+            elif setting.cap or (window_moves and setting.is_chunked):
+                mask = _mask(setting, first_key, past, end, two_way)
             elif window_moves and setting.window:
                 sliding_window = setting.window
         if setting.cap:
@@ -62,7 +66,9 @@ class QuantizedAttention:
         self._on_gpu = host.current.gpu_is_default()
         self._sinks = None if setting.sinks is None else mx.array(setting.sinks[:, None, None], mx.float32)
 
-    def attend(self, queries: mx.array, keys: QuantizedRows, values: QuantizedRows, past: int) -> mx.array:
+    def attend(
+        self, queries: mx.array, keys: QuantizedRows, values: QuantizedRows, past: int, two_way: TwoWay = TwoWay.NONE
+    ) -> mx.array:
         """Attend within one sequence, as `MlxAttention.attend` does. The queries and the result are float32."""
         setting = self._setting
         _, heads, count, _ = queries.shape
@@ -79,7 +85,7 @@ class QuantizedAttention:
         if setting.cap:
             scores = mx.tanh(scores) * setting.cap
         if count > 1:
-            scores = mx.where(_mask(setting, first_key, past, end), scores, mx.finfo(scores.dtype).min)
+            scores = mx.where(_mask(setting, first_key, past, end, two_way), scores, mx.finfo(scores.dtype).min)
         weights = mx.softmax(scores, axis=-1)
         # Slicing a latent out of the cached keys would copy it, so the whole keys are summed and the sums are sliced.
         out = values.weighted_sums(weights.reshape(grouped)).reshape(by_head)[..., : self._value_size]
@@ -104,10 +110,11 @@ def _first_seen(setting: Attention, position: int) -> int:
     return position - position % window if setting.is_chunked else max(position - window + 1, 0)
 
 
-def _mask(setting: Attention, first_key: int, past: int, end: int) -> mx.array:
+def _mask(setting: Attention, first_key: int, past: int, end: int, two_way: TwoWay) -> mx.array:
     """`[queries, keys]`: whether each token from `past` up to `end` sees each one from `first_key` on."""
     keys = mx.arange(first_key, end)
-    is_earlier = keys <= mx.arange(past, end)[:, None]
+    last_seen = mx.array([end - 1]) if two_way & setting.layer_kind else mx.arange(past, end)
+    is_earlier = keys <= last_seen[:, None]
     if not setting.window:
         return is_earlier
     first_seen = mx.array([_first_seen(setting, position) for position in range(past, end)])

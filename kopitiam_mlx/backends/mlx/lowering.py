@@ -177,8 +177,15 @@ class MlxProgram:
             self._ropes[key] = MlxRope(node.setting, getattr(mx, node.dtype))
         rotate = self._ropes[key].rotate
         shape = _as_heads(x.shape)
-        number = self._call(lambda step, x: rotate(x, step.positions, step.long_rope), _STEP, self._shaped(x, shape))
-        return _TapeValue(number, shape)
+
+        def on_first_axis(step: Step, x: mx.array) -> mx.array:
+            return rotate(x, step.positions, step.long_rope)
+
+        def on_another_axis(step: Step, x: mx.array) -> mx.array:
+            return rotate(x, step.positions_on_axis(node.setting), step.long_rope)
+
+        function = on_another_axis if node.setting.axis else on_first_axis
+        return _TapeValue(self._call(function, _STEP, self._shaped(x, shape)), shape)
 
     def _hadamard(self, node: Node, x: Node) -> _TapeValue:
         shape = (math.prod(x.shape) // node.setting, node.setting)

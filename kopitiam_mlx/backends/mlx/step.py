@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 
 import mlx.core as mx
 
+from ...graph.nodes import Rope
 from ...runner.interface import Segment
 from .cache import MlxCache
 from .quantized import QuantizedRows
@@ -38,9 +39,14 @@ class Step:
             return mx.array(list(itertools.chain.from_iterable(parts)), mx.uint32)
         return mx.concatenate([mx.array(cast(mx.array, part), mx.uint32) for part in parts])
 
+    def positions_on_axis(self, rope: Rope) -> mx.array:
+        """All the tokens' positions on one of M-RoPE's axes."""
+        by_segment = (rope.positions(segment.positions, segment.cells) for segment in self.batch)
+        return mx.array(list(itertools.chain.from_iterable(by_segment)), mx.int32)
+
     def hidden_input(self) -> mx.array:
-        """The hidden states that a draft layer takes beside the ids."""
-        return mx.concatenate([cast(mx.array, segment.hidden_input) for segment in self.batch])
+        """The hidden states that a draft layer takes beside the ids, or the images' rows."""
+        return mx.concatenate([mx.asarray(cast(mx.array, segment.hidden_input)) for segment in self.batch])
 
     def split(self, rows: mx.array, axis: int = 0) -> list[mx.array]:
         """Split the tokens along this axis into one array for each segment."""
@@ -66,7 +72,8 @@ class Step:
         """Run each sequence's attention. The queries and the result are `[tokens, heads, 1, size]`."""
         if self.tokens == 1:
             return attention(queries, keys[0], values[0], self.pasts[0])
-        parts = list(map(attention, self._split_heads(queries), keys, values, self.pasts))
+        two_ways = [segment.two_way for segment in self.batch]
+        parts = list(map(attention, self._split_heads(queries), keys, values, self.pasts, two_ways))
         if self.tokens > len(parts):
             parts = [part.swapaxes(0, 2) for part in parts]
         return mx.concatenate(parts)

@@ -114,6 +114,8 @@ class LayerRunner:
         cache = cast(LayerCache, segment.cache)
         if segment.positions[0] != cache.length:
             raise UnsupportedError("mlx-lm's layers take a token's position from the length of its cache")
+        if segment.two_way:
+            raise UnsupportedError("mlx-lm's layers have no two-way attention")
         cache.begin_segment(len(segment.tokens), segment.has_drafts)
         trunk = self._model[self._model.description.trunk]
         if segment.hidden_input is not None:  # Only a draft layer takes it, through its `DraftEmbedding`.

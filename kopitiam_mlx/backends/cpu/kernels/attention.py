@@ -85,6 +85,7 @@ def attend(
     key_caches: Address,
     value_caches: Address,
     window: Value,
+    layer_kind: Value,
     scale: Float,
     sinks: Address,
 ) -> None:
@@ -115,10 +116,11 @@ def attend(
         tile_queries.element(dim, lane).store(query.load(F32) * scale)
 
     # Each lane sees the keys from `first_seen` to `last_seen`, and the whole tile those from `start` up to `stop`.
-    last_seen = (code.constant(range(lanes), I32) + first_query.to(I32)) // spec.group + sequence.past.to(I32)
-    first_seen = first_visible(spec, last_seen, window, sequence.seen_from)
+    positions = (code.constant(range(lanes), I32) + first_query.to(I32)) // spec.group + sequence.past.to(I32)
+    last_seen = sequence.last_seen(positions, layer_kind)
+    first_seen = first_visible(spec, positions, window, sequence.seen_from)
     start = first_visible(spec, sequence.past + first_query // spec.group, window, sequence.seen_from)
-    stop = sequence.past + (first_query + query_count - 1) // spec.group + 1
+    stop = sequence.last_seen(sequence.past + (first_query + query_count - 1) // spec.group, layer_kind) + 1
 
     block_rows = code.stack(KEY_BLOCK * max(spec.keys.size, spec.values.size) * 4)
 

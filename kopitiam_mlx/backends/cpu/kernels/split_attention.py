@@ -70,6 +70,7 @@ def attend_split(
     key_caches: Address,
     value_caches: Address,
     window: Value,
+    layer_kind: Value,
     scale: Float,
 ) -> None:
     """Attend to one split of one key head, for each of a sequence's new tokens and a few query heads at a time.
@@ -81,7 +82,8 @@ def attend_split(
     number = code.variable(0)
     own_task = code.variable(task)
     with code.loop() as leave_if:
-        first_token, length, past, seen_from = SequenceEntry.load(sequence_entry(sequences, number.value))
+        sequence = SequenceEntry.load(sequence_entry(sequences, number.value))
+        first_token, length, past, seen_from, _ = sequence
         splits = split_count(past + length, length, window)
         tasks = splits * spec.keys.heads
         leave_if(own_task.value < tasks)
@@ -123,7 +125,7 @@ def attend_split(
         position = past + token - first_token
         head = key_head * spec.group + first
         start = (first_visible(spec, position, window, seen_from) - split_start).at_least(0).at_most(SPLIT)
-        stop = (position + 1 - split_start).at_most(SPLIT).at_least(start)
+        stop = (sequence.last_seen(position, layer_kind) + 1 - split_start).at_most(SPLIT).at_least(start)
         visible = _VisibleKeys(keys, values, start, stop)
         own_queries = queries + (token * query_stride + head * 4 * spec.keys.size)
         results = partials + ((token * most_splits + split) * spec.query_heads + head) * head_bytes

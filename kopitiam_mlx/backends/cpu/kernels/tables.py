@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ....jit.vectors import Address, Value
 
 # The table of sequences has a row of these words for each one in the batch. They are the fields of `SequenceEntry`.
-FIRST_TOKEN, LENGTH, PAST, SEEN_FROM, REAL_UNTIL, SEQUENCE_WORDS = range(6)
+FIRST_TOKEN, LENGTH, PAST, SEEN_FROM, REAL_UNTIL, TWO_WAY, SEQUENCE_WORDS = range(7)
 # Each KV buffer and each recurrent state has a table with a row of these words for each sequence.
 # A KV buffer is `[heads, capacity, head size]`, with position `p` in row `p % capacity`.
 ADDRESS, CAPACITY, CACHE_WORDS = range(3)
@@ -19,11 +19,18 @@ class SequenceEntry(NamedTuple):
     length: Value  # the number of its tokens in the batch
     past: Value  # the number of tokens that its cache holds already
     seen_from: Value  # Positions before this are padding.
+    two_way: Value  # the flags of a `TwoWay`
 
     @classmethod
     def load(cls, entry: Address) -> "SequenceEntry":
         """Read a row of the table of sequences."""
-        return cls(*map(entry.word, (FIRST_TOKEN, LENGTH, PAST, SEEN_FROM)))
+        return cls(*map(entry.word, (FIRST_TOKEN, LENGTH, PAST, SEEN_FROM, TWO_WAY)))
+
+    def last_seen(self, position: Value, layer_kind: Value) -> Value:
+        """The last position that the token at `position` attends to, in a layer that has this flag of `TwoWay`."""
+        is_causal = (self.two_way & layer_kind).equals(0)
+        at_least = is_causal.where(self.past, self.past + self.length - 1)
+        return position.at_least(at_least.to(position.element))
 
 
 def sequence_entry(sequences: Address, sequence: Value) -> Address:

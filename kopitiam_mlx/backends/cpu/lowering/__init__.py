@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....errors import InputError
 from ....graph.fusing import fused
 from ....graph.nodes import Graph, Node, ancestors
 from ....graph.rewriting import as_float32_maps, body_outputs, rewritten
+from ....runner.interface import MAX_TWO_WAY_TOKENS
 from ...base import check_ids
 from ..rows import chunks
 from ..runtime.programs import lock
@@ -76,7 +78,7 @@ class LoweredModel:
         for run in runs:
             check_ids(run.ids, self.vocabulary)
         results = [BodyResult(np.empty((count, self.body.width), np.float32), []) for count in rows_wanted]
-        for parts in _chunked([len(run.ids) for run in runs]):
+        for parts in _chunked(runs):
             with lock:
                 rows = self.body.advance([runs[number].part(span) for number, span in parts], in_bulk)
                 first_row = 0
@@ -103,8 +105,23 @@ class _RunSpan(NamedTuple):
     span: slice  # of its tokens
 
 
-def _chunked(lengths: list[int]) -> Iterator[list[_RunSpan]]:
-    """The runs' tokens, end to end, in chunks that the body's scratch memory can hold."""
+def _chunked(runs: Sequence[Run]) -> Iterator[list[_RunSpan]]:
+    """The runs' tokens, in chunks that the body's scratch memory can hold. A two-way run is never cut."""
+    whole_runs: list[_RunSpan] = []
+    for number, run in enumerate(runs):
+        if not run.two_way:
+            continue
+        length = len(run.ids)
+        if length > MAX_TWO_WAY_TOKENS:
+            raise InputError(f"the CPU's two-way attention takes at most {MAX_TWO_WAY_TOKENS} tokens, not {length}")
+        if sum(part.span.stop for part in whole_runs) + length > MAX_TWO_WAY_TOKENS:
+            yield whole_runs
+            whole_runs = []
+        whole_runs.append(_RunSpan(number, slice(0, length)))
+    if whole_runs:
+        yield whole_runs
+
+    lengths = [0 if run.two_way else len(run.ids) for run in runs]
     starts = [0, *itertools.accumulate(lengths)]
     for chunk in chunks(starts[-1]):
         parts = []

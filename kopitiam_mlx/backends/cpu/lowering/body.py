@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....graph.nodes import QUANTIZED, Node, RecurrentState, Rope, UnlowerableError
+from ....graph.nodes import QUANTIZED, Node, RecurrentState, Rope, TwoWay, UnlowerableError
 from ....jit.compiler import Kernel
 from ....runner.layout import cache_nodes
 from ...base import FLOAT_DTYPES
@@ -40,6 +40,8 @@ class Run(NamedTuple):
     keeps_recurrent_inputs: bool = False  # It can't be set for a run on the bulk kernels.
     seen_from: int = 0  # A batch of mlx-lm's has padding before this place in the cache.
     real_until: int = sys.maxsize  # It may have padding from here on, too.
+    two_way: TwoWay = TwoWay.NONE
+    cells: np.ndarray | None = None
 
     def part(self, span: slice) -> "Run":
         """The run of only some of these tokens."""
@@ -50,6 +52,7 @@ class Run(NamedTuple):
             positions=self.positions[span],
             past=self.past + span.start,
             hidden_input=None if self.hidden_input is None else self.hidden_input[span],
+            cells=None if self.cells is None else self.cells[span],
         )
 
 
@@ -106,7 +109,7 @@ class Body(Section):
         self._replay = Program(self._replay_waves) if self.states else None
 
     def advance(self, runs: Sequence[Run], in_bulk: bool) -> np.ndarray:
-        """Run up to MAX_TOKENS tokens in all, and add them to their sequences' caches.
+        """Run one chunk of tokens, and add them to their sequences' caches.
 
         The result is `[tokens, width]`. It is scratch, so hold the lock until it has been read.
         """
@@ -115,10 +118,10 @@ class Body(Section):
         for number, (run, length) in enumerate(zip(runs, lengths, strict=True)):
             own = slice(tokens, tokens + length)
             self._ids[own] = run.ids
-            self._sequences[number] = tokens, length, run.past, run.seen_from, run.real_until
+            self._sequences[number] = tokens, length, run.past, run.seen_from, run.real_until, run.two_way
             self._caches[:, number] = run.table
             for rope, factors in self._factors.items():
-                self._rope_factors.fill(factors[own], rope, run.positions, run.long_rope)
+                self._rope_factors.fill(factors[own], rope, rope.positions(run.positions, run.cells), run.long_rope)
             if run.hidden_input is not None:
                 self._input.array()[own, : run.hidden_input.shape[1]] = run.hidden_input
             tokens += length
@@ -131,7 +134,7 @@ class Body(Section):
         assert self._replay
         with lock:
             self.recurrent_inputs[: len(recurrent_inputs)] = recurrent_inputs
-            self._sequences[0] = 0, len(recurrent_inputs), 0, 0, sys.maxsize
+            self._sequences[0] = 0, len(recurrent_inputs), 0, 0, sys.maxsize, TwoWay.NONE
             self._caches[:, 0] = table
             self._replay.run({_SEQUENCES.name: 1})
 
@@ -237,6 +240,7 @@ class Body(Section):
                 "key_caches": self._caches[keys],
                 "value_caches": self._caches[values],
                 "window": kind.window,
+                "layer_kind": int(setting.layer_kind),
                 "scale": setting.scale,
                 "sinks": setting.sinks if spec.has_sinks else 0,
             }
