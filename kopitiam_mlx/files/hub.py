@@ -5,16 +5,18 @@ import sys
 
 from ..errors import InputError, ModelFileError, require_extra
 from ..support.text import printable
+from .companions import Role, certain_role, likely_role
 from .shards import shard_names
 
 _NAME = re.compile(r"hf:(?P<repo>[^/:]+/[^/:]+)(?:/(?P<file>.+)|:(?P<quant>[\w.-]+))?")
-# These files go with a model but aren't one: vision projectors, importance matrices and draft models.
-_COMPANION = re.compile(r"(?i:mmproj|imatrix)[^/]*$|(?:mtp|eagle3|dflash)-[^/]*$")
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # in order of preference, for a name that gives no quantization
 
 
-def fetch(name: str) -> str:
-    """Download the model and its shards into the Hugging Face cache, and return the path of one of its files."""
+def fetch(name: str, role: Role = Role.MODEL) -> str:
+    """Download a file and its shards into the Hugging Face cache, and return the path of one of them.
+
+    For a name that gives no file, `role` says which of the repository's files to choose among.
+    """
     match = _NAME.fullmatch(name)
     if not match:
         raise InputError(f"{name}: write hf:owner/repo/file.gguf, hf:owner/repo:Q4_K_M or hf:owner/repo")
@@ -23,7 +25,7 @@ def fetch(name: str) -> str:
 
     repo = match["repo"]
     try:
-        file = match["file"] or _file_for(name, match["quant"], _repo_files(repo))
+        file = match["file"] or _file_for(name, match["quant"], _repo_files(repo), role)
         paths = [hf_hub_download(repo, shard) for shard in shard_names(file)]
         return paths[0]
     except ModelFileError:
@@ -47,11 +49,11 @@ def _repo_files(repo: str) -> list[str]:
         return [file.file_path.relative_to(cached.snapshot_path).as_posix() for file in cached.files]
 
 
-def _file_for(name: str, quant: str | None, files: list[str]) -> str:
+def _file_for(name: str, quant: str | None, files: list[str], role: Role) -> str:
     """Choose among a repository's files as llama.cpp's `-hf` does, and tell the user if the choice is a guess."""
     first_shards = sorted({shard_names(file)[0] for file in files if file.lower().endswith(".gguf")})
     complete = [file for file in first_shards if set(shard_names(file)) <= set(files)]
-    models = [file for file in complete if not _COMPANION.search(file)]
+    models = _files_with_role(complete, role)
     matches = _files_with_quant(models, quant) if quant else _usual_files(models)
     if not matches:
         found = ", ".join(first_shards) or "none"
@@ -59,6 +61,12 @@ def _file_for(name: str, quant: str | None, files: list[str]) -> str:
     if len(matches) > 1 or not quant:
         print(printable(f"kopitiam-mlx: {name} is taken to mean {matches[0]}"), file=sys.stderr)
     return matches[0]
+
+
+def _files_with_role(files: list[str], role: Role) -> list[str]:
+    """Where no name suggests the role, any file that may be a model will do. A draft model is an ordinary one."""
+    likely = [file for file in files if likely_role(file) is role]
+    return likely or [file for file in files if certain_role(file) is Role.MODEL]
 
 
 def _files_with_quant(files: list[str], quant: str) -> list[str]:

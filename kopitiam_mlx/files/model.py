@@ -13,6 +13,7 @@ from ..formats.form import Dense
 from ..formats.matrix import QuantizedMatrix
 from ..formats.types import FORMATS_BY_ID, Format
 from . import hub
+from .companions import Role
 from .datafile import DataFile
 from .header import Header, LazyArray, Tensor, read_header
 from .shards import shard_names
@@ -33,6 +34,11 @@ class ModelFile:
     @property
     def architecture(self) -> str:
         return self.get("general.architecture", str, "")
+
+    @property
+    def path(self) -> Path:
+        """Where one of its shards is on disk. A link isn't followed. It must have a tensor."""
+        return next(iter(self.tensors.values())).file.path
 
     @property
     def parameters(self) -> int:
@@ -130,12 +136,12 @@ def type_name(type_id: int) -> str:
     return names.get(type_id, f"id {type_id}")
 
 
-def open_model(path: ModelPath) -> ModelFile:
-    """Read the headers of a model, given any of its files or an `hf:` name."""
+def open_model(path: ModelPath, role: Role = Role.MODEL) -> ModelFile:
+    """Read the headers of a model, given any of its files or an `hf:` name. `role` chooses within a repository."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise InputError(f"a model is a path or an hf: name, not {path!r}")
     name = os.fspath(path)
-    file = DataFile(hub.fetch(name) if name.startswith("hf:") else name)
+    file = DataFile(hub.fetch(name, role) if name.startswith("hf:") else name)
     header = read_header(file)
     model = ModelFile(name, header.metadata, header.tensors)
     count = model.get("split.count", int, 1)

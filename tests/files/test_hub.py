@@ -11,6 +11,7 @@ import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx.files import hub
+from kopitiam_mlx.files.companions import Role
 
 from ..helpers.builders import python, random_block, write_block
 from ..helpers.sharded_files import write_shards
@@ -91,17 +92,17 @@ def test_what_cannot_be_fetched_is_explained_in_one_line(open_each):
 
 
 SHARDS = ["Q4_K_M/m-Q4_K_M-00001-of-00002.gguf", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"]
-COMPANIONS = [f"{name}-Q4_K_M.gguf" for name in ("mmproj-m", "mtp-m", "eagle3-m", "dflash-m", "a-imatrix")]
+COMPANIONS = [f"{name}-Q4_K_M.gguf" for name in ("mmproj-m", "mtp-m", "eagle3-m", "dflash-m", "dspark-m", "a-imatrix")]
 
 
 @pytest.fixture
 def fetch_from(monkeypatch):
     """Fetches from a repository that has the given files, through a client that downloads nothing."""
 
-    def fetch(files, quant=None):
+    def fetch(files, quant=None, role=Role.MODEL):
         monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo: files)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, file: file)
-        return hub.fetch(f"hf:a/b:{quant}" if quant else "hf:a/b")
+        return hub.fetch(f"hf:a/b:{quant}" if quant else "hf:a/b", role)
 
     return fetch
 
@@ -113,6 +114,9 @@ def fetch_from(monkeypatch):
         ("Q4_K_M", [SHARDS[1], "m-Q4_K_M.gguf"], "m-Q4_K_M.gguf", False),
         ("Q4_K_XL", ["m-Q4_K_M.gguf", "m-UD-Q4_K_XL.gguf"], "m-UD-Q4_K_XL.gguf", False),
         ("Q4_K_M", [*COMPANIONS, "z-MTP-Q4_K_M.gguf"], "z-MTP-Q4_K_M.gguf", False),
+        ("Q4_K_M", [*COMPANIONS, "z-mtp-Q4_K_M.gguf"], "z-mtp-Q4_K_M.gguf", False),
+        ("Q8_0", ["m-DFlash2-Q8_0.gguf", "MTP/m-Q8_0.gguf", "m-Q8_0.gguf"], "m-Q8_0.gguf", False),
+        ("Q8_0", ["my-assistant-Q8_0.gguf"], "my-assistant-Q8_0.gguf", False),
         ("F16", ["m-BF16.gguf", "m-f16.gguf"], "m-f16.gguf", False),
         ("Q4_0", ["m-Q4_0-pure.gguf", "m-Q4_0_4_4.gguf"], "m-Q4_0-pure.gguf", False),
         (None, [*COMPANIONS, "m-F16.gguf", "m-Q8_0.gguf", "z-Q4_K_M.gguf"], "z-Q4_K_M.gguf", True),
@@ -128,3 +132,15 @@ def test_a_file_is_chosen_and_any_guess_is_said(fetch_from, capsys, quant, files
 def test_a_companion_is_never_the_model(fetch_from):
     with pytest.raises(km.ModelFileError, match="no such model"):
         fetch_from(COMPANIONS)
+
+
+def test_a_drafter_is_not_taken_for_a_quantization_that_the_model_lacks(fetch_from):
+    with pytest.raises(km.ModelFileError, match="no such model"):
+        fetch_from(["m-DFlash-Q8_0.gguf", "m-Q4_K_M.gguf"], "Q8_0")
+
+
+@pytest.mark.parametrize(
+    ("files", "chosen"), [(["m-Q8_0.gguf", "mtp-m-Q8_0.gguf"], "mtp-m-Q8_0.gguf"), (["m-Q8_0.gguf"], "m-Q8_0.gguf")]
+)
+def test_as_a_draft_a_repository_means_its_drafter_or_else_its_model(fetch_from, files, chosen):
+    assert fetch_from(files, "Q8_0", Role.DRAFTER) == chosen
