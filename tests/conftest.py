@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends.metal import checks, timing
+from kopitiam_mlx.backends.metal import checks
 from kopitiam_mlx.bench.hardware import limits, load, machine
 from kopitiam_mlx.bench.measure import block_run, footprint, sampling
 from kopitiam_mlx.cli import main
@@ -45,10 +45,10 @@ def simulator(request):
 
 
 @pytest.fixture
-def kernels_win(gpu, monkeypatch):
+def kernels_win(gpu):
     """Our kernels are chosen wherever they are right. On the simulator, real timing would always choose stock."""
-    monkeypatch.setattr(timing.Trial, "seconds", lambda trial, candidate: 1.0 if candidate.is_kernel else 2.0)
-    yield gpu
+    with macs.kernels_first():
+        yield gpu
     assert not any(checks.results.values())
 
 

@@ -8,7 +8,8 @@ import mlx.core as mx
 import pytest
 
 from kopitiam_mlx.backends import get_backend
-from kopitiam_mlx.backends.metal import candidates, checks, choice, timing
+from kopitiam_mlx.backends.metal import candidates, checks, choice, stage_contest, timing
+from kopitiam_mlx.backends.metal.contest import PLAIN
 from kopitiam_mlx.bench import contenders
 from kopitiam_mlx.bench.contenders import ggml
 from kopitiam_mlx.bench.hardware import machine
@@ -29,6 +30,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator r
 SMALL = ("--shape=64x96", "--budget=0.01", "--no-rotate")
 
 
+def is_kernel(name):
+    return candidates.CANDIDATES[name].is_kernel if name in candidates.CANDIDATES else name != PLAIN
+
+
 @pytest.fixture(params=[macs.M1, macs.M5], ids=["M1", "M5"])
 def mac(request, monkeypatch):
     """Timing is real, but the M1 finds our kernels fastest, and the M5 MLX's."""
@@ -36,15 +41,17 @@ def mac(request, monkeypatch):
     macs.become(monkeypatch, mac)
     real_seconds = timing.Trial.seconds
 
-    def handicapped_seconds(trial, candidate):
-        should_lose = candidate.is_kernel == mac.tf32
-        return real_seconds(trial, candidate) + (1e3 if should_lose else 0)
+    def handicapped_seconds(trial, name):
+        should_lose = is_kernel(name) == mac.tf32
+        return real_seconds(trial, name) + (1e3 if should_lose else 0)
 
-    monkeypatch.setattr(timing, "MOST_CALLS", 1)
+    monkeypatch.setattr(stage_contest, "MOST_CALLS", 1)
+    monkeypatch.setattr(timing, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(choice.chooser, "always_waits", True)
     monkeypatch.setattr(timing.Trial, "seconds", handicapped_seconds)
     yield mac
     assert not any(checks.results.values())
-    assert any(candidates.CANDIDATES[name].is_kernel != mac.tf32 for name in choice.chooser.choices.values())
+    assert any(is_kernel(name) != mac.tf32 for name in choice.chooser.choices.values())
 
 
 def expected_notes(mac):

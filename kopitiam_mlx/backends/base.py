@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
 
@@ -17,6 +17,7 @@ from ..graph import markers
 from ..graph.nodes import Graph, Shape
 from ..runner.interface import Runner
 from ..support.forks import refuse_if_forked
+from .plans import plan_cache
 
 # From `[..., columns]`, not empty, to `[..., rows]` in the same dtype.
 Operation = Callable[[mx.array], mx.array]
@@ -24,7 +25,6 @@ Operation = Callable[[mx.array], mx.array]
 Planner = Callable[[Shape, mx.Dtype], Operation]
 # From x `[..., hidden]` and experts `[..., k]` to each chosen expert's result, `[..., k, hidden]` in x's dtype.
 RoutedOperation = Callable[[mx.array, mx.array], mx.array]
-PLANS_KEPT = 64  # The steps of a busy engine have about this many different lengths.
 Weight = QuantizedMatrix | mx.array
 FLOAT_DTYPES = {"float32": mx.float32, "float16": mx.float16, "bfloat16": mx.bfloat16}
 
@@ -89,7 +89,7 @@ class Planned(nn.Module):
 
     def follow(self, planner: Planner, columns: int, rows: int, marker: markers.Marker | None = None) -> None:
         """Take plans from this planner. With a `marker`, a trace records that in place of a plan's operations."""
-        self.plan = functools.lru_cache(PLANS_KEPT)(functools.partial(checked_plan, planner, columns, rows))
+        self.plan = plan_cache(functools.partial(checked_plan, planner, columns, rows))
         self.traced = functools.partial(_marked, marker, rows) if marker else None
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -135,6 +135,7 @@ class Backend(abc.ABC, Generic[L]):
     linear_type: type[L]
     is_lazy = False  # whether its operations only extend MLX's graph
     can_lower = False  # whether it has a `lower`
+    waits_for_timing = True  # whether a first call may time its kernels, or must leave that to `idle_work`
 
     @abc.abstractmethod
     def linear(self, matrix: QuantizedMatrix) -> L:
@@ -174,6 +175,10 @@ class Backend(abc.ABC, Generic[L]):
         The runner can give out the hidden states after `hidden_layers`, or the final ones if that is empty.
         """
         raise NotImplementedError
+
+    def idle_work(self) -> Iterator[None]:
+        """Do what makes later calls faster, such as timing kernels. It pauses often, and may be dropped at a pause."""
+        return iter(())
 
     def quantized_head_bytes(self, size: int) -> Sequence[int]:
         """The bytes that a head of this size takes in each of the buffers that hold it in an 8-bit KV cache."""

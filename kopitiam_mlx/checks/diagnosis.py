@@ -1,6 +1,5 @@
 """Running each kernel that this machine would use, and collecting how it fared."""
 
-import math
 import warnings
 from dataclasses import dataclass, field
 
@@ -39,7 +38,6 @@ def diagnose(model: str | None, activation: str | None, dtype_name: str, report:
     blocks = _sample_blocks(activation) if model is None else _distinct_blocks(model, activation)
     findings = Findings()
     findings.sections["Settings"] = {"backend": default_backend(), "threads": str(thread_count()), "dtype": dtype_name}
-    choice.chooser.budget = math.inf  # Every stage's Metal candidates are then timed, however long that takes.
     _check_blocks(findings, blocks, default_backend(), dtype, report)
     if default_backend() != "cpu":
         _check_blocks(findings, blocks, "cpu", dtype, report)

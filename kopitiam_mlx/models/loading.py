@@ -35,6 +35,7 @@ def build_model(
 ) -> Model:
     """Load a model's weights. It is refused first if it can't run in `memory` bytes, or in what the machine has."""
     backend = get_backend(backend_name)
+    backend.waits_for_timing = False
     footprint = Footprint(description, backend)
     footprint.require_fit(memory)
 
@@ -54,7 +55,7 @@ def build_model(
 
     model.runtime.watch(model)
     if backend.name == "metal":
-        # Build one token's graph without evaluating it, so that decode's stages have first claim on time and memory.
+        # Build one token's graph without evaluating it, so that decode's stages have first claim on memory.
         model(mx.zeros((1, 1), mx.uint32))
     elif backend.name == "cpu":
         model.runtime.lowered(model)

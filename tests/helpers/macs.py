@@ -2,6 +2,7 @@
 
 import functools
 import types
+from unittest import mock
 
 import mlx.core as mx
 from mlx_lm.models import gated_delta, ssm
@@ -65,11 +66,23 @@ def forget_kernels():
     kernels._recurrence_kernel.cache_clear()
 
 
-def forget_metal(monkeypatch, budget=600):
+def forget_metal(monkeypatch):
     """Start again as a new process does, with nothing checked or chosen."""
     monkeypatch.setattr(checks, "results", {})
-    monkeypatch.setattr(choice, "chooser", choice.Chooser(budget))
+    monkeypatch.setattr(choice, "chooser", choice.Chooser())
     forget_kernels()
+
+
+def ordered_by(order):
+    """Within this, nothing is timed, and each contest takes the first usable name in `order(contest)`."""
+    return mock.patch.multiple(
+        choice.Chooser, order=lambda chooser, contest: order(contest), is_ranked=lambda chooser, contest: True
+    )
+
+
+def kernels_first():
+    """Within this, our kernels are chosen wherever they are right."""
+    return ordered_by(lambda contest: sorted(contest.names, key=lambda name: not contest.is_kernel(name)))
 
 
 def become(monkeypatch, mac):

@@ -10,7 +10,8 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import BatchKVCache, KVCache
 
-from kopitiam_mlx.backends.metal import checks, choice, kernels
+from kopitiam_mlx.backends.metal import checks, kernels
+from kopitiam_mlx.backends.metal.stage_contest import StageContest
 from kopitiam_mlx.backends.mlx import HostTable, compiling
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.models.describing.description import describe
@@ -19,7 +20,7 @@ from kopitiam_mlx.models.running.runtime import runner_for
 from kopitiam_mlx.runner.cache_types import CacheType
 
 from . import metal_simulator
-from .macs import forget_kernels
+from .macs import forget_kernels, ordered_by
 from .runners import new_cache, segment
 
 VIEWS = {
@@ -65,7 +66,7 @@ def with_real_launches(function):
         mock.patch.multiple(
             mx.fast, **dict.fromkeys(("rms_norm", "rope", "scaled_dot_product_attention"), _one_operation)
         ),
-        mock.patch.object(checks, "_checked", lambda *_: True),
+        mock.patch.object(checks, "checked", lambda *_: True),
         mock.patch.object(mx, "async_eval", lambda *_: None),
     ):
         mx.export_function(lambda record: None, run, mx.zeros(1))
@@ -86,8 +87,14 @@ def dispatches(*arrays):
 
 
 def untimed(order):
-    """Every stage takes the first candidate in `order(stage, tokens)`."""
-    return mock.patch.multiple(choice, chooser=choice.Chooser(budget=-1), untimed_order=order)
+    """Every stage takes the first candidate in `order(stage, tokens)`, and any other contest its default."""
+
+    def names(contest):
+        if isinstance(contest, StageContest):
+            return [candidate.name for candidate in order(contest.stage, contest.band)]
+        return contest.default_order()
+
+    return ordered_by(names)
 
 
 def ours_and_mlx_lms(path):

@@ -1,21 +1,25 @@
 """The `metal` backend: our kernels where they are right and fastest on this GPU, and MLX's own operations elsewhere."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
 from ...errors import UnsupportedError
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
-from ..base import PLANS_KEPT, Operation
+from ..base import Operation
 from ..mlx import MlxBackend, MlxLinear, slabs
 from ..mlx.packed import PackedMatrix
 from ..mlx.recurrence import RecurrenceInputs, RecurrenceResult
 from ..mlx.stage import CallShape, PlanBuilder, Stage, StagePlan
+from ..plans import PLANS_KEPT
 from . import checks, choice, kernels
+from .agenda import Agenda
 from .candidates import CANDIDATES, Candidate
+from .contest import Contest
 from .gradients import with_stock_gradient
+from .stage_contest import StageContest, band
 
 
 class MetalLinear(MlxLinear):
@@ -48,6 +52,18 @@ class MetalBackend(MlxBackend):
     def __init__(self, only: str | None = None) -> None:
         super().__init__()
         self.only = only
+        self._agenda = Agenda()
+
+    def choose(self, contest: Contest) -> str:
+        """Name the candidate to plan with. Keep the plan in a `plan_cache`, so that a later winner replaces it."""
+        if self.waits_for_timing or choice.chooser.always_waits:
+            choice.chooser.rank_now(contest)
+        else:
+            self._agenda.add(contest)
+        return choice.chooser.choose(contest)
+
+    def idle_work(self) -> Iterator[None]:
+        return self._agenda.work()
 
     def linear(self, matrix: QuantizedMatrix) -> MetalLinear:
         return MetalLinear(matrix, self)
@@ -67,11 +83,10 @@ class MetalBackend(MlxBackend):
         return plan if all(stages_are_differentiable) else with_stock_gradient(plan, build)
 
     def _prepared_candidate(self, stage: Stage, call: CallShape) -> Candidate:
-        band = choice.band(stage, call.tokens)
         if not self.only:
-            return choice.chooser.choose(stage, band)
+            return CANDIDATES[self.choose(StageContest(stage, call.tokens))]
         candidate = CANDIDATES[self.only]
-        if not candidate.applies(stage, band):
+        if not candidate.applies(stage, band(stage, call.tokens)):
             raise UnsupportedError("not for this length, type or dtype")
         candidate.prepare(stage)
         return candidate

@@ -21,7 +21,7 @@ from ..mlx.packed import MIN_BUFFER_ELEMENTS, STRIP, PackedMatrix
 from ..mlx.recurrence import RecurrenceInputs
 from ..mlx.stage import MIN_SORTED_CHOICES, CallShape, Stage
 from . import kernels
-from .candidates import MATVEC, STOCK, TILE, Candidate
+from .candidates import MATVEC, TILE, Candidate
 
 SAMPLE_ROWS = 67  # No tile divides this.
 # A sample has these columns and one more block, which takes every loop round more than once and ends it part way.
@@ -36,25 +36,18 @@ _MOST_REASON_CHARACTERS = 300  # A compiler's error can run to pages.
 results: dict[str, str | None] = {}  # For each variant that was checked, its fault, or None if it passed.
 
 
-class _Accuracy(NamedTuple):
+class Measured(NamedTuple):
     """The worst relative error of a sample's rows, and the most that is allowed."""
 
     error: float
     limit: float
 
 
-def passes(candidate: Candidate, stage: Stage, tokens: int) -> bool:
-    """Whether the candidate is right for this stage and this many tokens."""
-    if candidate is STOCK:  # It is the last resort, and has no kernel of ours.
-        return True
-    return _checked(variant_name(candidate, stage, tokens), lambda: _measure_stage(candidate, stage, tokens))
-
-
 def lookup_passes(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> bool:
     """Whether the kernel that looks up `count` rows of this matrix is right."""
     stage = Stage((matrix,), activation=None, x_dtype=dtype, result_dtype=dtype)
     name = f"lookup{_few_suffix(count)} {describe(stage)}"
-    return _checked(name, lambda: _measure_lookup(matrix, count, dtype))
+    return checked(name, lambda: _measure_lookup(matrix, count, dtype))
 
 
 def recurrence_passes(like: RecurrenceInputs, state_shape: Shape) -> bool:
@@ -63,7 +56,7 @@ def recurrence_passes(like: RecurrenceInputs, state_shape: Shape) -> bool:
     sizes = (like.keys.shape[1], *state_shape)
     dtypes = [array.dtype for array in like if array is not None]
     name = _recurrence_name(kind, sizes, like.decay.size, *dtypes)
-    return _checked(name, lambda: _measure_recurrence(like, state_shape))
+    return checked(name, lambda: _measure_recurrence(like, state_shape))
 
 
 def reject(variant: str, reason: str) -> None:
@@ -77,19 +70,19 @@ def reject(variant: str, reason: str) -> None:
     )
 
 
-def _checked(variant: str, measure: Callable[[], _Accuracy]) -> bool:
+def checked(variant: str, measure: Callable[[], Measured]) -> bool:
     """Whether the variant is right. It is measured only once in a process."""
     if variant not in results:
         mx.synchronize()  # An error from work that is still running must reach its owner, and not count as ours.
         try:
-            error, limit = measure()
+            error, allowed = measure()
         except (RuntimeError, ValueError) as failure:
             reject(variant, str(failure))
         else:
-            if error <= limit:
+            if error <= allowed:
                 results[variant] = None
             else:
-                reject(variant, f"its relative error is {error:.1e}, over the limit of {limit:.0e}")
+                reject(variant, f"its relative error is {error:.1e}, over the limit of {allowed:.0e}")
     return results[variant] is None
 
 
@@ -150,7 +143,8 @@ def random_input(stage: Stage, tokens: int) -> mx.array:
     return mx.array(values, stage.x_dtype)
 
 
-def _measure_stage(candidate: Candidate, stage: Stage, tokens: int) -> _Accuracy:
+def measure_stage(candidate: Candidate, stage: Stage, tokens: int) -> Measured:
+    """Run a candidate on small random matrices of the stage's types."""
     # All longer calls run the same variant, so the sample needs only to be one token past the threshold.
     if stage.expert_count:
         expert_count = len(EXPERT_PROBABILITIES)
@@ -168,7 +162,7 @@ def _measure_stage(candidate: Candidate, stage: Stage, tokens: int) -> _Accuracy
     x = random_input(sample, tokens)
     result = candidate.plan(sample, CallShape.of(tokens))(x, *routing)
     expected = _expected_result(stacks, stage.activation, x, experts)
-    return _Accuracy(accuracy.row_errors(result, expected).max(), _stage_limit(candidate, stage))
+    return Measured(accuracy.row_errors(result, expected).max(), _stage_limit(candidate, stage))
 
 
 def _expected_result(
@@ -190,19 +184,19 @@ def _stage_limit(candidate: Candidate, stage: Stage) -> float:
     uses_mlxs_float32_matmul = not candidate.is_kernel and precision == mx.float32
     if uses_mlxs_float32_matmul and accuracy.uses_tf32():
         return accuracy.TF32_LIMIT
-    return max(_limit(stage.result_dtype), _limit(precision))
+    return max(limit(stage.result_dtype), limit(precision))
 
 
-def _measure_lookup(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> _Accuracy:
+def _measure_lookup(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> Measured:
     (sample,) = _sample_matrices([matrix], expert_count=1)
     id_count = min(count, MIN_BUFFER_ELEMENTS)
     ids = SAMPLE_ROWS - 1 - 9 * np.arange(id_count)  # They run back from the last row, across the whole sample.
     result = kernels.lookup(PackedMatrix(sample), mx.array(ids), dtype)
     expected = reference.dequantize(sample)[ids] * sample.scale
-    return _Accuracy(accuracy.row_errors(result, expected).max(), _limit(dtype))
+    return Measured(accuracy.row_errors(result, expected).max(), limit(dtype))
 
 
-def _measure_recurrence(like: RecurrenceInputs, state_shape: Shape) -> _Accuracy:
+def _measure_recurrence(like: RecurrenceInputs, state_shape: Shape) -> Measured:
     random = np.random.default_rng(0)
     has_few_decays = like.decay.size < MIN_BUFFER_ELEMENTS
     tokens = len(like.keys) if has_few_decays else MIN_BUFFER_ELEMENTS
@@ -228,10 +222,11 @@ def _measure_recurrence(like: RecurrenceInputs, state_shape: Shape) -> _Accuracy
 
     output_errors = accuracy.row_errors(result.output.reshape(tokens, -1), np.reshape(expected_output, (tokens, -1)))
     state_errors = accuracy.row_errors(result.state.reshape(1, -1), expected_state.reshape(1, -1))
-    return _Accuracy(max(output_errors.max(), state_errors.max()), _limit(like.values.dtype))
+    return Measured(max(output_errors.max(), state_errors.max()), limit(like.values.dtype))
 
 
-def _limit(dtype: mx.Dtype) -> float:
+def limit(dtype: mx.Dtype) -> float:
+    """The most error that a check allows in a result of this dtype."""
     return FLOAT32_LIMIT if dtype == mx.float32 else accuracy.float_limit(dtype)
 
 

@@ -1,47 +1,49 @@
-"""Ranking the correct candidates for each shape, type and band of lengths, and remembering the rankings on disk."""
+"""Choosing each contest's candidate: by its ranking if it has one, and by its default order until then."""
 
-import bisect
+import contextlib
 import functools
 import threading
 import time
+from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
+import msgspec
 
 from ...support import host
-from ...support.capacity import gpu_can_spare
 from ...support.storage import Remembered
-from ..base import dtype_name
-from ..mlx.stage import MIN_SORTED_CHOICES, Stage
-from . import checks, variants
-from .candidates import STOCK, Candidate, fitting, untimed_order
-from .timing import Trial
+from ..plans import forget_plans
+from . import timing, variants
+from .contest import Contest
 
-# Calls with similar numbers of tokens share a ranking. Each band is known by its longest length, and the last also
-# stands for all longer ones.
-BANDS = (1, 2, 3, 4, 8, 16, 24, 32, 128, 256)
-ROUTED_BANDS = (7, 8, MIN_SORTED_CHOICES - 1, 256, 1024, 4096)  # These count choices of an expert.
-BUDGET_SECONDS = 1.5  # A model's first use may spend this on checks and timing. A ranking that has begun is finished.
-BUDGET_RENEWAL_SECONDS = 10.0  # The budget starts again after this long with nothing to rank.
 WINNING_MARGIN = 1.03  # A candidate that is later in the order of preference must be faster by this factor.
+CLEAR_MARGIN = 1.1  # A smaller lead may be noise.
+CLOSE_RESULT_SECONDS = 24 * 3600  # A close result is timed again after this long.
 
 
-def band(stage: Stage, tokens: int) -> int:
-    """The band that a call of this many tokens is in."""
-    bands = ROUTED_BANDS if stage.expert_count else BANDS
-    index = bisect.bisect_left(bands, tokens)
-    return bands[min(index, len(bands) - 1)]
+class Ranking(msgspec.Struct, frozen=True):
+    """A contest's correct candidates, with the fastest first."""
+
+    names: list[str]
+    expires_at: float | None = None  # in seconds since the epoch, if the result was close
+
+    @classmethod
+    def of(cls, seconds: dict[str, float]) -> "Ranking":
+        """Rank candidates by their times, which are given in order of preference."""
+        fastest = min(seconds.values(), default=0)
+        # All that are within the margin of the fastest tie, and the stable sort leaves those in order of preference.
+        names = sorted(seconds, key=lambda name: max(seconds[name], WINNING_MARGIN * fastest))
+        is_close = sum(taken < CLEAR_MARGIN * fastest for taken in seconds.values()) > 1
+        return cls(names, time.time() + CLOSE_RESULT_SECONDS if is_close else None)
 
 
 class Chooser:
-    """Chooses each stage's candidate, and spends at most about `budget` seconds at a time on ranking them."""
+    """Keeps the rankings of this process, and saves them for later ones."""
 
-    def __init__(self, budget: float = BUDGET_SECONDS) -> None:
-        self.budget = budget
-        self.choices: dict[str, str] = {}  # the name of the latest choice for each ranking's key
-        self._rankings: dict[str, list[Candidate]] = {}
-        self._spent_seconds = 0.0
-        self._last_ranked_at = 0.0
-        self._lock = threading.RLock()
+    def __init__(self) -> None:
+        self.choices: dict[str, str] = {}  # the name of the latest choice for each contest's key
+        self.always_waits = False  # whether even a model waits for a timing
+        self._rankings: dict[str, Ranking | None] = {}
+        self._timing_lock = threading.RLock()
 
     @functools.cached_property
     def remembered(self) -> Remembered:
@@ -49,80 +51,80 @@ class Chooser:
         mlx_version = mx.__version__  # type: ignore[attr-defined]
         return Remembered("choices", f"{host.current.metal} {mlx_version} {variants.source_digest()}")
 
-    def choose(self, stage: Stage, band: int) -> Candidate:
-        """Return the best candidate that is right and fits in memory, prepared for this stage."""
-        key = _ranking_key(stage, band)
-        with self._lock:
-            if key not in self._rankings:
-                self._rankings[key] = self._saved_ranking(key, stage, band) or self._new_ranking(key, stage, band)
-            chosen = _prepare_first_usable(self._rankings[key], stage, band)
-            self.choices[key] = chosen.name
-            return chosen
+    def choose(self, contest: Contest) -> str:
+        """Name the best candidate that is right and fits in memory, and prepare it. This times nothing."""
+        chosen = contest.fallback
+        for name in self.order(contest):
+            if contest.fits(name) and contest.passes(name):
+                contest.prepare(name)
+                chosen = name
+                break
+        self.choices[contest.key] = chosen
+        return chosen
 
-    def _saved_ranking(self, key: str, stage: Stage, band: int) -> list[Candidate]:
-        """The file may be damaged, so whatever doesn't name a fitting candidate is ignored."""
-        names = self.remembered.read().get(key)
-        if not isinstance(names, list):
-            return []
-        usable = fitting(stage, band)
-        return [candidate for name in names for candidate in usable if candidate.name == name]
+    def order(self, contest: Contest) -> Sequence[str]:
+        """The candidates, with the best first as far as is known. A result that has expired still beats a guess."""
+        ranking = self._ranking(contest)
+        return ranking.names if ranking else contest.default_order()
 
-    def _new_ranking(self, key: str, stage: Stage, band: int) -> list[Candidate]:
-        start = time.perf_counter()
-        if start - self._last_ranked_at > BUDGET_RENEWAL_SECONDS:
-            self._spent_seconds = 0.0
+    def is_ranked(self, contest: Contest) -> bool:
+        """Whether the contest has a ranking that hasn't expired."""
+        ranking = self._ranking(contest)
+        return ranking is not None and (ranking.expires_at is None or time.time() < ranking.expires_at)
 
-        # A trial copies the whole of a stack of experts, and may expand scales for the copy.
-        is_too_large_to_time = bool(stage.expert_count) and not gpu_can_spare(2 * stage.nbytes)
-        if self._spent_seconds > self.budget or is_too_large_to_time:
-            ranking = untimed_order(stage, band)  # It isn't saved, so that a later run may time this stage.
-        else:
-            correct = [candidate for candidate in fitting(stage, band) if checks.passes(candidate, stage, band)]
-            ranking = _fastest_first(correct, stage, band)
-            self.remembered.add(key, [candidate.name for candidate in ranking])
+    def rank_now(self, contest: Contest) -> None:
+        """Do all of `rank` at once."""
+        with self._timing_lock:  # Two threads' timings would disturb each other.
+            for _ in self.rank(contest):
+                pass
 
-        self._last_ranked_at = time.perf_counter()
-        self._spent_seconds += self._last_ranked_at - start
-        return ranking
-
-
-def _ranking_key(stage: Stage, band: int) -> str:
-    half = f" or in {dtype_name(stage.half_dtype)}" if stage.half_dtype else ""
-    experts = f"{stage.expert_count}x" if stage.expert_count else ""
-    return f"{checks.describe(stage)}{half} {experts}{stage.rows}x{stage.columns}, band {band}"
-
-
-def _prepare_first_usable(ranking: list[Candidate], stage: Stage, band: int) -> Candidate:
-    for candidate in ranking:
-        if gpu_can_spare(candidate.extra_bytes(stage)) and checks.passes(candidate, stage, band):
-            candidate.prepare(stage)
-            return candidate
-    return STOCK  # Unprepared, it keeps no memory, and expands what it needs in each call.
-
-
-def _fastest_first(candidates: list[Candidate], stage: Stage, tokens: int) -> list[Candidate]:
-    if len(candidates) < 2:
-        return candidates
-    mx.synchronize()  # An error from work that is still running must reach its owner, and not count as a candidate's.
-    seconds = _time_each(candidates, stage, tokens)
-    mx.clear_cache()  # Otherwise MLX would keep the memory of the trial's copies.
-    # All that are within the margin of the fastest tie, and the stable sort leaves those in order of preference.
-    tying_seconds = WINNING_MARGIN * min(seconds.values(), default=0)
-    return sorted(seconds, key=lambda candidate: max(seconds[candidate], tying_seconds))
-
-
-def _time_each(candidates: list[Candidate], stage: Stage, tokens: int) -> dict[Candidate, float]:
-    """A candidate that fails at the stage's real size is rejected, and left out."""
-    trial = Trial(stage, tokens)
-    seconds = {}
-    for candidate in candidates:
+    def rank(self, contest: Contest) -> Iterator[None]:
+        """Rank a contest that needs it, if there is memory for that. It pauses after each check and each turn."""
+        if self.is_ranked(contest) or not contest.can_be_timed():
+            return
+        correct = []
+        for name in contest.names:
+            if contest.passes(name):
+                correct.append(name)
+            yield
+        if len(correct) < 2:
+            self._record(contest.key, Ranking(correct))
+            return
         try:
-            seconds[candidate] = trial.seconds(candidate)
-        except (RuntimeError, ValueError) as failure:
-            if candidate is STOCK:
-                raise
-            checks.reject(checks.variant_name(candidate, stage, tokens), str(failure))
-    return seconds
+            seconds = yield from timing.take_turns(contest, correct)
+        finally:
+            mx.clear_cache()  # Otherwise MLX would keep the memory of the trial's copies.
+        self._record(contest.key, Ranking.of(seconds))
+
+    def _record(self, key: str, ranking: Ranking) -> None:
+        self._rankings[key] = ranking
+        self.remembered.add(key, msgspec.to_builtins(ranking))
+        if key in self.choices and ranking.names[:1] != [self.choices[key]]:
+            forget_plans()
+
+    def _ranking(self, contest: Contest) -> Ranking | None:
+        if contest.key not in self._rankings:
+            self._rankings[contest.key] = self._saved_ranking(contest)
+        return self._rankings[contest.key]
+
+    def _saved_ranking(self, contest: Contest) -> Ranking | None:
+        """The file may be damaged, so an entry is ignored unless it ranks this contest's own candidates."""
+        try:
+            ranking = msgspec.convert(self.remembered.read().get(contest.key), Ranking)
+        except msgspec.ValidationError:
+            return None
+        return ranking if ranking.names and set(ranking.names) <= set(contest.names) else None
 
 
 chooser = Chooser()
+
+
+@contextlib.contextmanager
+def ranked_at_first_use() -> Iterator[None]:
+    """Within this, models too wait for each timing, and so run what an engine ends up with once it has been idle."""
+    earlier = chooser.always_waits
+    chooser.always_waits = True
+    try:
+        yield
+    finally:
+        chooser.always_waits = earlier

@@ -12,7 +12,8 @@ from ...graph import markers
 from ...graph.nodes import Graph, Shape
 from ...runner.interface import Runner
 from ...support import host
-from ..base import PLANS_KEPT, Backend, Linear, Operation, Planner, RoutedOperation, Weight, called_in_turn
+from ..base import Backend, Linear, Operation, Planner, RoutedOperation, Weight, called_in_turn
+from ..plans import PLANS_KEPT, plan_cache
 from . import operations, quantized, recurrence, slabs
 from .packed import PackedMatrix, affine_bytes, is_expanded_in_slabs
 from .runner import MlxRunner
@@ -200,7 +201,7 @@ class MlxBackend(Backend[MlxLinear]):
     def _experts_operation(
         self, matrices: tuple[PackedMatrix, ...], count: int, activation: str, differentiable: bool
     ) -> RoutedOperation:
-        @functools.lru_cache(PLANS_KEPT)
+        @plan_cache
         def planner(choices_shape: Shape, dtype: mx.Dtype) -> RoutedOperation:
             choices = math.prod(choices_shape)
             is_sorted = choices >= MIN_SORTED_CHOICES
@@ -217,7 +218,7 @@ class MlxBackend(Backend[MlxLinear]):
         return operation
 
     def _per_head_operation(self, matrix: PackedMatrix, heads: int, differentiable: bool) -> Operation:
-        @functools.lru_cache(PLANS_KEPT)
+        @plan_cache
         def planner(tokens: int, dtype: mx.Dtype) -> Operation:
             stage = self._product_stage(matrix, dtype, expert_count=heads)
             call = CallShape.of(heads * tokens)

@@ -14,7 +14,8 @@ from ...graph.interpreter import constant_value
 from ...graph.nodes import QUANTIZED, VIEWS, Expression, Map, Node, Rope, Shape, UnlowerableError, ancestors
 from ...runner.layout import CacheNodes
 from ...support import host
-from ..base import PLANS_KEPT, Planner
+from ..base import Planner
+from ..plans import plan_cache
 from .attention import MlxAttention, QuantizedAttention
 from .compiling import fused_on_gpu
 from .rope import MlxRope
@@ -205,7 +206,7 @@ class MlxProgram:
     def _product(self, node: Node, x: Node) -> _TapeValue:
         planner: Planner = node.setting
         dtype = getattr(mx, x.dtype)
-        plan = functools.lru_cache(PLANS_KEPT)(lambda shape: planner(shape, dtype))
+        plan = plan_cache(lambda shape: planner(shape, dtype))
         return self._on_last_axes(lambda x: plan(x.shape)(x), node, x)
 
     _block = _product

@@ -8,7 +8,7 @@ import mlx.core as mx
 from ...backends import get_backend
 from ...backends.base import Planned
 from ...backends.metal import MetalBackend
-from ...backends.metal.timing import MOST_TRIAL_BYTES
+from ...backends.metal.stage_contest import MOST_TRIAL_BYTES
 from ...backends.mlx import slabs
 from ...backends.mlx.packed import affine_bytes
 from ...formats.matrix import BlockWeights

@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import gc
-import math
 
 import mlx.core as mx
 import threadpoolctl
@@ -66,8 +65,8 @@ def _empty_report(request: BenchRequest, command: str) -> Report:
 
 
 def _run(measurements: list[Measurement], report: Report, progress: Reporter) -> None:
-    choice.chooser.budget = math.inf  # Time the Metal candidates that a user ends up with, not those of a first run.
-    with threadpoolctl.threadpool_limits(thread_count(), "blas"):
+    # Time the Metal candidates that a user ends up with, not those of a first run.
+    with choice.ranked_at_first_use(), threadpoolctl.threadpool_limits(thread_count(), "blas"):
         for index, measurement in enumerate(measurements):
             measurement(report, progress_of_part(progress, index, len(measurements)))
             gc.collect()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, choice, timing, variants
+from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, choice, stage_contest, timing, variants
 from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.backends.mlx.stage import Stage
 from kopitiam_mlx.formats.synthetic import random_matrix
@@ -31,7 +31,7 @@ def chosen():
 
 
 def time_as(monkeypatch, **seconds):
-    monkeypatch.setattr(timing.Trial, "seconds", lambda trial, candidate: seconds[candidate.name])
+    monkeypatch.setattr(timing.Trial, "seconds", lambda trial, name: seconds[name])
 
 
 @pytest.mark.parametrize("types", ["Q8_0", "IQ4_NL"])
@@ -108,7 +108,7 @@ def test_a_bad_cache_does_no_harm(gpu, monkeypatch, damage):
         path.unlink()
         path.mkdir()
     elif damage == "wrong names":
-        path.write_text(json.dumps({key: ["tile", 7] for key in choice.chooser.choices}))
+        path.write_text(json.dumps({key: {"names": ["tile"]} for key in choice.chooser.choices}))
     else:
         path.write_bytes(damage)
     new_process(monkeypatch)
@@ -132,8 +132,8 @@ def test_a_bad_cache_does_no_harm(gpu, monkeypatch, damage):
     ],
     ids=str,
 )
-def test_past_the_budget_a_stage_takes_the_best_default_untimed(gpu, monkeypatch, types, dtype, tokens, gated, down):
-    new_process(monkeypatch, budget=-1)
+def test_until_it_is_ranked_a_stage_takes_the_best_default(gpu, monkeypatch, types, dtype, tokens, gated, down):
+    monkeypatch.setattr(MetalBackend, "waits_for_timing", False)
     time_as(monkeypatch)
     block = run_block(types, tokens, dtype)
     assert list(choice.chooser.choices.values()) == [gated, down]
@@ -141,7 +141,7 @@ def test_past_the_budget_a_stage_takes_the_best_default_untimed(gpu, monkeypatch
     assert not choice.chooser.remembered.path.exists()
 
 
-def test_a_models_one_token_stages_are_timed_before_its_prompt(kernels_win, tmp_path):
+def test_a_models_one_token_stages_are_chosen_before_its_prompt(kernels_win, tmp_path):
     model = km.load(write_tiny(tmp_path, "qwen3moe", "Q8_0"))[0]
     first = list(choice.chooser.choices)
     model(IDS[:, :1])
@@ -165,7 +165,7 @@ def test_scales_are_kept_only_while_there_is_memory_for_them(gpu, monkeypatch):
 def test_with_no_spare_memory_and_no_kernel_nothing_is_kept(gpu, monkeypatch):
     block = km.GatedMLP(random_block("Q4_1", 1024, 1024), "metal")
     x = normal(1, 1024)
-    monkeypatch.setattr(checks, "_checked", lambda *_: False)
+    monkeypatch.setattr(checks, "checked", lambda *_: False)
     monkeypatch.setattr(capacity, "usable_memory", lambda: 0)
     before = mx.get_active_memory()
     assert_right(block, x)
@@ -189,7 +189,7 @@ def test_the_mlx_backend_counts_its_scales_before_it_loads(monkeypatch):
 @pytest.mark.parametrize("experts", [None, 64])
 def test_timed_calls_wait_for_each_other_and_read_no_weight_twice(gpu, monkeypatch, experts):
     matrix = PackedMatrix(random_matrix("Q4_0", (128, 64)))
-    trial = timing.Trial(Stage((matrix,), None, mx.float32, mx.float32, expert_count=experts), tokens=8)
+    trial = stage_contest.StageTrial(Stage((matrix,), None, mx.float32, mx.float32, expert_count=experts), tokens=8)
     calls = []
 
     def plan(stage, call):
@@ -201,9 +201,9 @@ def test_timed_calls_wait_for_each_other_and_read_no_weight_twice(gpu, monkeypat
 
         return run
 
-    trial.seconds(candidates.Candidate("spy", None, plan))
-    waiting_for, read = zip(*calls[1 : 1 + timing.MOST_CALLS], strict=True)
-    assert list(waiting_for) == [2 * index for index in range(timing.MOST_CALLS)]
+    trial.run_of(candidates.Candidate("spy", None, plan))()
+    waiting_for, read = zip(*calls, strict=True)
+    assert list(waiting_for) == [2 * index for index in range(stage_contest.MOST_CALLS)]
     assert len(set().union(*read)) == sum(map(len, read))
 
 
@@ -212,7 +212,7 @@ def test_a_check_leaves_other_threads_on_their_device(kernels_win, monkeypatch):
         monkeypatch.setattr(mx, switch, None)  # Each changes the device of the whole process.
     block = run_block(tokens=3)
     block.gate_proj.lookup(mx.array([5]), mx.float32)
-    assert len(checks.results) == 5
+    assert len(checks.results) == 3
 
 
 def test_a_plan_made_in_one_thread_serves_another(gpu):

@@ -5,11 +5,12 @@ import mlx.nn as nn
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends.metal import MetalBackend, candidates, choice, timing
+from kopitiam_mlx.backends.metal import MetalBackend, candidates, choice
 from kopitiam_mlx.backends.mlx import MlxBackend
 from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.reference import accuracy
 
+from ...helpers import macs
 from ...helpers import metal_graphs as graphs
 from ...helpers.builders import normal, random_block, worst_error
 from ...helpers.tiny_models import write_tiny
@@ -83,11 +84,10 @@ def test_the_function_has_the_right_gradient(kernels_win):
     )
 
 
-def test_stages_with_different_winners_have_the_right_gradient(gpu, monkeypatch):
-    seconds = iter([2, 1, 1, 2])  # matvec's and stock's for the first stage, and then for the second
-    monkeypatch.setattr(timing.Trial, "seconds", lambda trial, candidate: next(seconds))
+def test_stages_with_different_winners_have_the_right_gradient(gpu):
     weights = random_block()
-    assert_same_gradient(km.GatedMLP(weights, "metal"), dense_block(weights), normal(1, 64))
+    with macs.ordered_by(lambda contest: ["stock" if contest.stage.activation else "matvec"]):
+        assert_same_gradient(km.GatedMLP(weights, "metal"), dense_block(weights), normal(1, 64))
     assert list(choice.chooser.choices.values()) == ["stock", "matvec"]
 
 

@@ -6,7 +6,8 @@ import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends import get_backend
-from kopitiam_mlx.backends.metal import MetalBackend, candidates, checks, kernels, variants
+from kopitiam_mlx.backends.metal import MetalBackend, kernels, variants
+from kopitiam_mlx.backends.metal.stage_contest import StageContest
 from kopitiam_mlx.backends.mlx import slabs
 from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.backends.mlx.stage import CallShape, Stage
@@ -177,7 +178,7 @@ def test_a_broken_kernel_is_caught_here_and_by_its_first_use_check(simulator, mo
         assert_right(km.GatedMLP(weights, MetalBackend(candidate)), normal(LENGTHS[candidate], columns))
     stage = Stage((PackedMatrix(gate), PackedMatrix(up)), "silu", mx.float32, mx.float32)
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        assert not checks.passes(candidates.CANDIDATES[candidate], stage, LENGTHS[candidate])
+        assert not StageContest(stage, LENGTHS[candidate]).passes(candidate)
 
 
 @pytest.mark.parametrize("breakage", ROUTED_BREAKAGES)
@@ -189,4 +190,4 @@ def test_broken_routing_is_caught_here_and_by_its_first_use_check(simulator, mon
         assert routed_error(MetalBackend(candidate), "Q4_0", tokens) < 1
     stage = Stage((PackedMatrix(random_matrix("Q4_0", (64, 64))),), None, mx.float32, mx.float32, expert_count=4)
     with pytest.warns(RuntimeWarning, match="failed its check"):
-        assert not checks.passes(candidates.CANDIDATES[candidate], stage, 2 * tokens)
+        assert not StageContest(stage, 2 * tokens).passes(candidate)
