@@ -34,7 +34,7 @@ def random_model(recipe):
     settings = copy.deepcopy(COMMON | recipe.settings)
     if recipe.vision:
         model_class = getattr(transformers, f"{recipe.family}ForConditionalGeneration")
-        config = model_class.config_class(text_config=settings, **recipe.vision)
+        config = model_class.config_class(text_config=settings, **copy.deepcopy(recipe.vision))
     else:
         model_class = getattr(transformers, f"{recipe.family}ForCausalLM")
         config = model_class.config_class(**settings)
@@ -87,21 +87,23 @@ def add_draft_layer(file, layers, hidden):
     safetensors.torch.save_file(weights | {f"model.layers.{layers}.{name}": w for name, w in draft.items()}, file)
 
 
-def write_vocabulary(writer):
-    """Every byte, then pairs of letters, then one token that ends a text."""
+def write_vocabulary(writer, special_tokens=()):
+    """Every byte, then pairs of letters, then any special tokens, and last one token that ends a text."""
     import gguf
 
-    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))[: VOCABULARY - 257]
+    controls = [*special_tokens, "<|endoftext|>"]
+    plain_count = VOCABULARY - len(controls)
+    pairs = list(itertools.product(string.ascii_lowercase, repeat=2))[: plain_count - 256]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list([*gguf.vocab.bytes_to_unicode().values(), *map("".join, pairs), "<|endoftext|>"])
-    writer.add_token_types([gguf.TokenType.NORMAL] * (VOCABULARY - 1) + [gguf.TokenType.CONTROL])
+    writer.add_token_list([*gguf.vocab.bytes_to_unicode().values(), *map("".join, pairs), *controls])
+    writer.add_token_types([gguf.TokenType.NORMAL] * plain_count + [gguf.TokenType.CONTROL] * len(controls))
     writer.add_token_merges([*map(" ".join, pairs)])
     writer.add_bos_token_id(VOCABULARY - 1)
     writer.add_eos_token_id(VOCABULARY - 1)
 
 
-def convert(model, recipe, path):
+def convert(model, recipe, path, write_tokenizer=write_vocabulary):
     """Write the model as GGUF with llama.cpp's converter, with our small vocabulary."""
     import conversion
     import gguf
@@ -117,7 +119,8 @@ def convert(model, recipe, path):
                 del settings[default]  # The converter would take it for a model with experts.
         if recipe.has_draft_layer:
             add_draft_layer(folder / "model.safetensors", settings["num_hidden_layers"], settings["hidden_size"])
-        converter_class = conversion.get_model_class(type(model).__name__)
+        architecture = "LlamaForCausalLM" if recipe.family == "Idefics3" else type(model).__name__
+        converter_class = conversion.get_model_class(architecture)
         with mock.patch.object(converter_class, "no_mtp", not recipe.has_draft_layer, create=True):
             options = {"hparams": settings, "eager": True, "model_name": "Tiny"} | (recipe.converter or {})
             converter = converter_class(folder, gguf.LlamaFileType.MOSTLY_F16, path, **options)
@@ -125,7 +128,7 @@ def convert(model, recipe, path):
             writer = converter.gguf_writer
 
             def finish_metadata():
-                write_vocabulary(writer)
+                write_tokenizer(writer)
                 for key, value in (recipe.written or {}).items():
                     add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}[type(value)]
                     add(f"{writer.arch}.{key}", value)
