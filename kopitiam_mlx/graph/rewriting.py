@@ -64,6 +64,15 @@ def _broadcast(x: Node, like: Node) -> Node:
     return Node("broadcast", (x,), like.shape, like.shape, x.dtype)
 
 
+def cache_sources(outputs: Sequence[Node]) -> set[Node]:
+    """The nodes that write to a sequence's cache, and all that they need. A token with no wanted output needs no more.
+
+    That leaves out the last layer's queries and attention, and the whole of any last layers that share earlier keys.
+    """
+    writers = (node for node in ancestors(outputs) if node.operation in STATEFUL and node.operation != "attention")
+    return set(ancestors(writers))
+
+
 def body_outputs(outputs: Sequence[Node]) -> list[Node]:
     """The values that pass from a graph's body to its head.
 

@@ -12,7 +12,7 @@ from ...graph.nodes import Graph, Node
 from ..base import Backend, Linear, Planner, RoutedOperation, Weight, always, check_ids, dtype_name
 from . import instruction_sets, prefetching
 from .kernels.heads import quantized_head_bytes
-from .linear import PanelMatrix
+from .linear import BULK_FROM, PanelMatrix
 from .lowering import LoweredModel
 from .lowering.section import Section
 from .panels import STRIP
@@ -77,7 +77,8 @@ class CpuBackend(Backend[CpuLinear]):
         @without_gradient
         def run(x: mx.array, experts: mx.array) -> mx.array:
             rows = to_numpy(mx.concatenate([x.astype(mx.float32), experts.astype(mx.float32)], axis=-1))
-            results = section(experts.shape[-1]).apply(rows.reshape(-1, rows.shape[-1]))
+            rows = rows.reshape(-1, rows.shape[-1])
+            results = section(experts.shape[-1]).apply(rows, in_bulk=len(rows) >= BULK_FROM)
             return mx.array(results.reshape(*experts.shape, hidden), x.dtype)
 
         def operation(x: mx.array, experts: mx.array) -> mx.array:

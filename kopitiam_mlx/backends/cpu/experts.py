@@ -6,12 +6,16 @@ import numpy as np
 
 from ...formats.activations import ACTIVATIONS
 from ...jit.compiler import Kernel, compiled
-from .kernels import products, routing
+from .kernels import routing
 from .kernels.inputs import GatingSpec
-from .linear import PADDED_TOKENS, TOKEN_CAPACITY, TOKENS, PanelMatrix, best_tile, gate_and_up
+from .linear import MAX_TOKENS, PADDED_TOKENS, TOKEN_CAPACITY, TOKENS, PanelMatrix, best_tile, gate_and_up
 from .panels import STRIP
 from .runtime.memory import scratch
 from .runtime.programs import Argument, Count, KernelCall, Wave, Word
+
+# The bulk kernel's decoding takes as long as 7 tokens do, and it pads a group to its largest tile. With VNNI it drew
+# level with the other kernel at groups of 18, and it gains little below this size.
+_BULK_GROUP = 24
 
 
 class ExpertDispatch:
@@ -34,27 +38,42 @@ class ExpertDispatch:
             "groups": np.zeros(experts * routing.GROUP_WORDS, np.int64),
             "slots": np.zeros(self._slot_capacity * routing.SLOT_WORDS, np.int64),
             "slot_of": np.zeros(choice_capacity, np.int64),
-            "tile_for": np.array([best_tile(count, tile) for count in range(choice_capacity + 1)], np.int64),
         }
+        # Each has a group's tile for any number of choices. The bulk kernel is compiled for only the largest.
+        self._best_tiles = np.array([best_tile(count, tile) for count in range(choice_capacity + 1)], np.int64)
+        self._largest_tiles = np.full_like(self._best_tiles, tile)
 
     def counts(self, tokens: int) -> dict[Hashable, int]:
         """The most groups and slots that this many tokens can need."""
         return {self._groups.name: self._most_groups(tokens), self._slots.name: self._most_slots(tokens)}
 
     def waves(
-        self, x: np.ndarray, chosen: np.ndarray, stacks: Sequence[PanelMatrix], activation: str, out: list[Word]
+        self,
+        x: np.ndarray,
+        chosen: np.ndarray,
+        stacks: Sequence[PanelMatrix],
+        activation: str,
+        out: list[Word],
+        in_bulk: bool,
     ) -> list[Wave]:
         """The waves that sort the choices, run each group's block, and put the results back in the tokens' order.
 
         x: `[tokens, padded columns]`. chosen: `[tokens, choices]`. `stacks` are any gate, up and down. `out` is the
         operand's words for `[tokens, choices, padded rows]`.
+
+        `in_bulk` gives every group the bulk kernel, if a full chunk's average group would gain from it. A group's own
+        size can't decide, because it depends on the other tokens, and a token's result must not.
         """
         *gates, up, down = stacks
+        has_large_groups = MAX_TOKENS * self.choices >= _BULK_GROUP * self.experts
+        in_bulk = in_bulk and has_large_groups and any(matrix.bulk_encoding for matrix in stacks)
         encoded = {
-            matrix.encoding: matrix.input_scratch(f"input {index}", self._slot_capacity)
+            matrix.encoding_for(in_bulk): matrix.input_scratch(f"input {index}", self._slot_capacity)
             for index, matrix in enumerate([*gates, up])
         }
-        gate_rows, up_rows = gate_and_up(self._slot_capacity)
+        hidden_encoding = down.encoding_for(in_bulk)
+        hidden_strips = down.input_strips(hidden_encoding)  # A task of gate and up makes one of them.
+        gate_rows, up_rows = gate_and_up(self._slot_capacity, hidden_encoding.columns)
         hidden = down.input_scratch("hidden", self._slot_capacity)
         results = scratch("experts' results", (self._slot_capacity, down.tasks * STRIP))
 
@@ -65,28 +84,41 @@ class ExpertDispatch:
             token_stride=chosen.strides[0],
             choices=self.choices,
             experts=self.experts,
+            tile_for=self._largest_tiles if in_bulk else self._best_tiles,
         )
         encode = [
-            self._call(routing.encode, encoding, x=x, token_stride=x.strides[0], strips=up.strips, out=target)
+            self._call(
+                routing.encode,
+                encoding,
+                x=x,
+                token_stride=x.strides[0],
+                strips=up.input_strips(encoding),
+                out=target,
+                slot_bytes=target.strides[0],
+            )
             for encoding, target in encoded.items()
         ]
-        gate_products = [self._product(gate, encoded[gate.encoding], gate_rows) for gate in gates]
-        up_product = self._product(up, encoded[up.encoding], up_rows)
+
+        def hidden_product(matrix: PanelMatrix, rows: np.ndarray) -> KernelCall:
+            return self._product(matrix, encoded[matrix.encoding_for(in_bulk)], rows, hidden_strips, in_bulk)
+
+        gate_products = [hidden_product(gate, gate_rows) for gate in gates]
         activate = self._call(
             routing.encode_gated,
-            GatingSpec(down.encoding, ACTIVATIONS[activation] if gates else None),
+            GatingSpec(hidden_encoding, ACTIVATIONS[activation] if gates else None),
             gate=gate_rows,
             up=up_rows,
             thread_stride=gate_rows.strides[0],
             out=hidden,
-            strips=down.strips,
+            slot_bytes=hidden.strides[0],
+            strips=hidden_strips,
         )
-        down_product = self._product(down, hidden, results, out_slot_bytes=results.strides[0])
+        down_product = self._product(down, hidden, results, down.tasks, in_bulk)
         collect = self._call(routing.collect, self.choices, results=results, width=down.tasks * STRIP, rows=out)
         return [
             Wave(1, [sort]),
             Wave(self._slots, encode),
-            Wave(self._groups.times(up.tasks), [*gate_products, up_product, activate]),
+            Wave(self._groups.times(hidden_strips), [*gate_products, hidden_product(up, up_rows), activate]),
             Wave(self._groups.times(down.tasks), [down_product]),
             Wave(PADDED_TOKENS, [collect]),
         ]
@@ -100,18 +132,23 @@ class ExpertDispatch:
     def _call(self, kernel: Kernel, spec: Hashable, **arguments: Argument) -> KernelCall:
         return KernelCall(kernel, spec, {**self._tables, "tokens": TOKENS, **arguments})
 
-    def _product(self, matrix: PanelMatrix, x: np.ndarray, out: np.ndarray, out_slot_bytes: int = 0) -> KernelCall:
-        """Without `out_slot_bytes`, each group's results start at the top of its thread's own rows."""
+    def _product(
+        self, matrix: PanelMatrix, x: np.ndarray, out: np.ndarray, group_tasks: int, in_bulk: bool
+    ) -> KernelCall:
+        """`out` is as for `PanelMatrix.product`. If it is by thread, each group's results start at its top."""
         entries = np.zeros(self.tile + 1, np.int64)
-        for tile in range(1, self.tile + 1):
-            entries[tile] = compiled(products.product, products.ProductSpec(matrix.layout, tile)).address
+        for tile in range(self.tile if in_bulk else 1, self.tile + 1):
+            call = matrix.product(x, tile, out, in_bulk)
+            entries[tile] = compiled(call.kernel, call.spec).address
+        is_by_thread = out.ndim == 3
         return self._call(
             routing.product,
             None,
             **matrix.product(x, self.tile, out).arguments,
             entries=entries,
-            group_tasks=matrix.tasks,
+            group_tasks=group_tasks,
             expert_bytes=matrix.records.strides[0],
+            expert_bias_bytes=matrix.bias.strides[0],
             x_slot_bytes=x.strides[0],
-            out_slot_bytes=out_slot_bytes,
+            out_slot_bytes=0 if is_by_thread else out.strides[0],
         )

@@ -18,7 +18,7 @@ from .runtime.memory import aligned_zeros, scratch
 from .runtime.programs import Argument, Count, KernelCall, Wave
 
 MAX_TOKENS = 264  # in one run of a program, which bounds scratch memory. It is over 256, and common tiles divide it.
-TOKEN_CAPACITY = bulk_products.MOST_TOKENS  # rows of scratch for that many tokens, padded to whole tiles of any size
+TOKEN_CAPACITY = bulk_products.PASS_TOKENS  # rows of scratch for that many tokens, padded to whole tiles of any size
 BULK_FROM = 32  # A call with this many tokens gets the bulk kernels, unless its caller chooses.
 PASS_COST = 1.0  # Decoding the weights for one more tile takes about as long as multiplying them by one token.
 _MIN_TASKS_PER_THREAD = 6  # With fewer, threads would wait for each other at the end of a wave.
@@ -60,6 +60,10 @@ class PanelMatrix:
     def encoding_for(self, in_bulk: bool) -> inputs.Encoding:
         """The encoding in which `product` takes its input."""
         return self.bulk_encoding if in_bulk and self.bulk_encoding else self.encoding
+
+    def input_strips(self, encoding: inputs.Encoding) -> int:
+        """The encoded strips in one token's input."""
+        return self.strips * STRIP // encoding.columns
 
     def product(self, x: np.ndarray, tile: int, out: np.ndarray, in_bulk: bool = False) -> KernelCall:
         """The call that multiplies an encoded x by this matrix.
@@ -110,13 +114,8 @@ def gate_and_up(tokens: int, rows: int = STRIP) -> np.ndarray:
 
 
 def _input_tiling(matrix: PanelMatrix, encoding: inputs.Encoding, tile: int) -> dict[str, Argument]:
-    """The arguments that give an encoded input's shape. In the bulk kernel's input, all the tokens are one tile."""
-    is_bulk = encoding.columns != STRIP
-    return {"strips": _encoded_strips(matrix, encoding), "tile": PADDED_TOKENS if is_bulk else tile}
-
-
-def _encoded_strips(matrix: PanelMatrix, encoding: inputs.Encoding) -> int:
-    return matrix.strips * STRIP // encoding.columns
+    """The arguments that give an encoded input's shape."""
+    return {"strips": matrix.input_strips(encoding), "tile": PADDED_TOKENS if encoding.is_bulk else tile}
 
 
 class _EncodedInputs(NamedTuple):
@@ -161,8 +160,8 @@ def block_waves(
     gate_input, up_input = encoded.buffers
     encoding = down.encoding_for(in_bulk)
     hidden = down.input_scratch("hidden", len(x))
-    strips = _encoded_strips(down, encoding)
-    task_strips = _task_strips(strips) if encoding.columns == STRIP else 1
+    strips = down.input_strips(encoding)
+    task_strips = 1 if encoding.is_bulk else _task_strips(strips)
     gate_rows, up_rows = gate_and_up(len(x), task_strips * encoding.columns)
     gating_arguments = _input_tiling(down, encoding, tile) | {
         "gate": gate_rows,

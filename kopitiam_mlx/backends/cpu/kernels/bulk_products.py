@@ -20,7 +20,8 @@ from .products import ProductSpec
 
 BLOCK = 256
 SPAN = 128  # inputs that share a scale. At 256 the error would be 1.09x llama.cpp's, for 3% more speed.
-MOST_TOKENS = 288  # Their accumulators are on the stack.
+PASS_TOKENS = 288  # in one pass over a panel. Their accumulators are on the stack, and every tile size divides it.
+_SPANS = BLOCK // SPAN  # in a record
 _INT8_FORM = Coded(8, block=BLOCK, group=BLOCK, zero=128)  # of requantized weights
 _INT8_PEAK = 126.4  # A rounded multiplier can add up to 0.25, and nothing may wrap.
 _INPUT_PREFETCH_BYTES = 2048
@@ -61,7 +62,7 @@ def bulk_product(
 ) -> None:
     """Like `products.product`, but x is `[spans, tokens]` in the layout's `bulk_encoding`.
 
-    The loops go over the task's panels, each panel's records, and then the tiles of tokens.
+    The loops go over the task's panels, any passes, a panel's records, the tiles of tokens, and a record's spans.
     """
     layout, tile = spec
     encoding = bulk_encoding(layout)
@@ -70,24 +71,22 @@ def bulk_product(
     rows = layout.isa.panel_rows
     record_bytes = layout.record.itemsize
     tokens = tiles * tile
-    totals = code.stack(rows * MOST_TOKENS * 4)  # float32 `[tokens, rows]`
+    totals = code.stack(rows * PASS_TOKENS * 4)  # float32 `[tokens, rows]`
 
-    def tile_inputs(span: Value, first_token: Value) -> list[Address]:
-        start = x + (span * tokens + first_token) * encoding.strip_bytes
-        return [start + token * encoding.strip_bytes for token in range(tile)]
-
-    with code.range(task_rows, step=rows) as row:
+    with code.range(task_rows, step=rows) as row, code.range(tokens, step=PASS_TOKENS) as pass_start:
         panel = weights + (task * task_rows + row) // rows * records * record_bytes
-        with code.range(tokens) as token:
+        count = (tokens - pass_start).at_most(PASS_TOKENS)
+        with code.range(count) as token:
             (totals + token * 4 * rows).store(code.constant(0, F32, rows))
         with code.range(records) as record:
             decoded = decode(CodedRecord(layout, panel + record * record_bytes), encoding)
-            with code.range(tokens, step=tile) as first:
-                spans = [tile_inputs(record * (BLOCK // SPAN) + span, first) for span in range(BLOCK // SPAN)]
-                decoded.accumulate(spans, [totals + (first + token) * 4 * rows for token in range(tile)])
+            with code.range(count, step=tile) as first, code.range(_SPANS) as span:
+                start = x + ((record * _SPANS + span) * tokens + pass_start + first) * encoding.strip_bytes
+                inputs = [start + token * encoding.strip_bytes for token in range(tile)]
+                decoded.accumulate(span, inputs, [totals + (first + token) * 4 * rows for token in range(tile)])
         row_bias = (bias + (task * task_rows + row) * 4).load(F32, rows)
-        results = out + task * task_stride + thread * thread_stride + row * 4
-        with code.range(tokens) as token:
+        results = out + task * task_stride + thread * thread_stride + pass_start * token_stride + row * 4
+        with code.range(count) as token:
             (results + token * token_stride).store((totals + token * 4 * rows).load(F32, rows).fma(scale, row_bias))
 
 
@@ -115,8 +114,8 @@ class _DecodedRecord(abc.ABC):
         self._bytes = self.code.stack(self.rows * BLOCK)
 
     @abc.abstractmethod
-    def accumulate(self, spans: list[list[Address]], totals: list[Address]) -> None:
-        """Add the record's products with one tile to each token's totals. `spans[s][t]` is span s of token t."""
+    def accumulate(self, span: Value, inputs: list[Address], totals: list[Address]) -> None:
+        """For each token of a tile, add the products of one of the record's spans with its inputs to its totals."""
 
     def prefetch_weights(self, strip: Value) -> None:
         """Prefetch this strip's part of the record after next."""
@@ -190,25 +189,16 @@ class _RequantizedRecord(_DecodedRecord):
         minimum = self.record.group_factor("mins", strip, group) if self.form.has_min else scale * 0.0
         return scale, minimum
 
-    def accumulate(self, spans: list[list[Address]], totals: list[Address]) -> None:
-        block_sums: list[Value] = []  # for each token, over the spans so far
-        for span, inputs in enumerate(spans):
-            sums = [self.code.variable(self._offset_correction(x).broadcast(self.rows)) for x in inputs]
-            with self.code.range(SPAN, step=STRIP) as column:
-                self.prefetch_inputs(inputs, column)
-                quads = self.quads(span * SPAN + column, STRIP)
-                so_far = [total.value for total in sums]
-                _assign(sums, self.isa.dots(so_far, quads, [x + column for x in inputs], _INT8_FORM))
-            terms = [
-                (total.value.to(F32), (x + self.encoding.scale_at).load(F32))
-                for total, x in zip(sums, inputs, strict=True)
-            ]
-            if span == 0:
-                block_sums = [dot * x_scale for dot, x_scale in terms]
-            else:
-                block_sums = [dot.fma(x_scale, block_sums[token]) for token, (dot, x_scale) in enumerate(terms)]
-        for target, block_sum in zip(totals, block_sums, strict=True):
-            target.store(block_sum.fma(self._scale, target.load(F32, self.rows)))
+    def accumulate(self, span: Value, inputs: list[Address], totals: list[Address]) -> None:
+        sums = [self.code.variable(self._offset_correction(x).broadcast(self.rows)) for x in inputs]
+        with self.code.range(SPAN, step=STRIP) as column:
+            self.prefetch_inputs(inputs, column)
+            quads = self.quads(span * SPAN + column, STRIP)
+            so_far = [total.value for total in sums]
+            _assign(sums, self.isa.dots(so_far, quads, [x + column for x in inputs], _INT8_FORM))
+        for x, total, target in zip(inputs, sums, totals, strict=True):
+            span_sum = total.value.to(F32) * (x + self.encoding.scale_at).load(F32)
+            target.store(span_sum.fma(self._scale, target.load(F32, self.rows)))
 
     def _offset_correction(self, x: Address) -> Value:
         """What a span's sum starts from, so as to cancel the offset that makes the weights unsigned."""
@@ -250,19 +240,18 @@ class _UnpackedRecord(_DecodedRecord):
         self._block_scale = record.block_factor("scales")
         self._block_minimum = record.block_factor("mins") if form.has_min else None
 
-    def accumulate(self, spans: list[list[Address]], totals: list[Address]) -> None:
-        for span, inputs in enumerate(spans):
-            sums = self._scaled_dots(span, inputs)
-            for x, total, target in zip(inputs, sums, totals, strict=True):
-                correction = self._correction(span, x)
-                if self._block_minimum is None:
-                    span_sum = (total.value + correction).to(F32) * self._block_scale
-                else:
-                    span_sum = total.value.to(F32) * self._block_scale
-                    span_sum = correction.to(F32).fma(self._block_minimum, span_sum)
-                target.store(span_sum.fma((x + self.encoding.scale_at).load(F32), target.load(F32, self.rows)))
+    def accumulate(self, span: Value, inputs: list[Address], totals: list[Address]) -> None:
+        sums = self._scaled_dots(span, inputs)
+        for x, total, target in zip(inputs, sums, totals, strict=True):
+            correction = self._correction(span, x)
+            if self._block_minimum is None:
+                span_sum = (total.value + correction).to(F32) * self._block_scale
+            else:
+                span_sum = total.value.to(F32) * self._block_scale
+                span_sum = correction.to(F32).fma(self._block_minimum, span_sum)
+            target.store(span_sum.fma((x + self.encoding.scale_at).load(F32), target.load(F32, self.rows)))
 
-    def _scaled_dots(self, span: int, inputs: list[Address]) -> list[Variable]:
+    def _scaled_dots(self, span: Value, inputs: list[Address]) -> list[Variable]:
         """For each token, the sum over a span of its inputs times the codes and their groups' scales."""
         assert isinstance(self.isa, Avx2)
         form = self.form
@@ -278,7 +267,7 @@ class _UnpackedRecord(_DecodedRecord):
                 _assign(sums, self.isa.dots(so_far, quads, [x + first for x in inputs], form, times=scale))
         return sums
 
-    def _correction(self, span: int, x: Address) -> Value:
+    def _correction(self, span: Value, x: Address) -> Value:
         """The sum over a span's groups of each one's correction times the sum of its inputs."""
         assert isinstance(self.isa, Avx2)
         total = self.code.constant(0, I32, self.rows)

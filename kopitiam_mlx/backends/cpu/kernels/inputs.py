@@ -35,6 +35,11 @@ class Encoding:
         return cls(group=form.group, offset=layout.isa.offset(form), has_min=form.has_min)
 
     @property
+    def is_bulk(self) -> bool:
+        """Whether it is for the bulk kernel, in whose input all the tokens are one tile."""
+        return self.columns != STRIP
+
+    @property
     def scale_at(self) -> int:
         """The byte offset of the scale."""
         return self.columns

@@ -92,14 +92,20 @@ def encode(
     token_stride: Value,
     strips: Value,
     out: Address,
+    slot_bytes: Value,
 ) -> None:
     """Encode one slot's token into its group's input. x: float32 `[tokens, padded columns]`."""
     with code.when(slot < totals.word(SLOT_COUNT)):
         group = groups + slots.word(slot * SLOT_WORDS + GROUP) * 8 * GROUP_WORDS
         source = x + slots.word(slot * SLOT_WORDS + TOKEN) * token_stride
         first_slot = group.word(FIRST_SLOT)
-        target = out + first_slot * strips * encoding.strip_bytes
-        inputs.encode_row(encoding, source, target, token=slot - first_slot, strips=strips, tile=group.word(TILE))
+        target = out + first_slot * slot_bytes
+        inputs.encode_row(encoding, source, target, slot - first_slot, strips, _input_tile(encoding, group))
+
+
+def _input_tile(encoding: inputs.Encoding, group: Address) -> Value:
+    """The slots in a tile of a group's encoded input. In the bulk kernel's input, they are all one tile."""
+    return group.word(TILES) * group.word(TILE) if encoding.is_bulk else group.word(TILE)
 
 
 def product(
@@ -114,6 +120,7 @@ def product(
     entries: Address,
     weights: Address,
     expert_bytes: Value,
+    expert_bias_bytes: Value,
     records: Value,
     scale: Float,
     bias: Address,
@@ -121,6 +128,7 @@ def product(
     x_slot_bytes: Value,
     out: Address,
     out_slot_bytes: Value,
+    task_rows: Value,
     task_stride: Value,
     thread_stride: Value,
     token_stride: Value,
@@ -128,9 +136,10 @@ def product(
     spare_stride: Value,
     prefetch: Address,
 ) -> None:
-    """Run one of a group's `group_tasks` tasks of `products.product`, on its expert's weights.
+    """Run one of a group's `group_tasks` tasks of a product, on its expert's weights.
 
-    `entries` has that kernel's address for each size of tile.
+    `entries` has a kernel's address for each size of tile. The kernel is `products.product`, or else `bulk_product`,
+    whose arguments are the first of that one's.
     """
     with code.when(task // group_tasks < totals.word(GROUP_COUNT)):
         group = groups + task // group_tasks * 8 * GROUP_WORDS
@@ -144,11 +153,11 @@ def product(
             weights=weights + expert * expert_bytes,
             records=records,
             scale=scale,
-            bias=bias + expert * group_tasks * 4 * STRIP,
+            bias=bias + expert * expert_bias_bytes,
             x=x + first_slot * x_slot_bytes,
             tiles=group.word(TILES),
             out=out + first_slot * out_slot_bytes,
-            task_rows=code.integer(STRIP),
+            task_rows=task_rows,
             task_stride=task_stride,
             thread_stride=thread_stride,
             token_stride=token_stride,
@@ -170,6 +179,7 @@ def encode_gated(
     up: Address,
     thread_stride: Value,
     out: Address,
+    slot_bytes: Value,
     strips: Value,
 ) -> None:
     """Run `inputs.encode_gated` for one strip of one group."""
@@ -183,10 +193,10 @@ def encode_gated(
             gate=gate,
             up=up,
             thread_stride=thread_stride,
-            out=out + group.word(FIRST_SLOT) * strips * spec.encoding.strip_bytes,
+            out=out + group.word(FIRST_SLOT) * slot_bytes,
             strips=strips,
             tokens=group.word(TILES) * group.word(TILE),
-            tile=group.word(TILE),
+            tile=_input_tile(spec.encoding, group),
             task_strips=code.integer(1),
         )
 

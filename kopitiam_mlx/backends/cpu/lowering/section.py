@@ -9,6 +9,7 @@ import numpy as np
 
 from ....graph.interpreter import OPERATIONS
 from ....graph.nodes import RECURRENT, VIEWS, Map, Node, UnlowerableError, ancestors
+from ....graph.rewriting import cache_sources
 from ....jit.compiler import Kernel
 from ....support.arithmetic import round_up
 from ..experts import ExpertDispatch
@@ -27,6 +28,7 @@ class Mode(NamedTuple):
 
     tile: int
     in_bulk: bool  # whether it has the kernels for a prompt's many tokens, which round differently
+    only_caches: bool = False  # whether it leaves out all that no cache needs, and so has no result
 
 
 class ModeProgram(NamedTuple):
@@ -39,6 +41,7 @@ class ModeProgram(NamedTuple):
 class _PendingProduct(NamedTuple):
     matrix: PanelMatrix
     out: View
+    reaches_cache: bool
 
 
 MakeWaves = Callable[[Mode], list[Wave]]  # called once the memory is allocated
@@ -56,6 +59,8 @@ class Section:
         self._views: dict[Node, View] = {}
         self._buffers: dict[Buffer, None] = {}
         self._work: list[MakeWaves] = []
+        self._cache_sources = cache_sources([output])
+        self._output_work: set[MakeWaves] = set()  # the work that no cache needs
         self._round = 0
         self._programs: dict[Mode, ModeProgram] = {}
         self._dispatches: dict[tuple[int, int, int], ExpertDispatch] = {}  # by experts, choices and tile
@@ -78,15 +83,16 @@ class Section:
     def program(self, mode: Mode) -> ModeProgram:
         """The program for a mode, which is built and compiled on first use."""
         if mode not in self._programs:
-            waves = _merged([wave for make in self._work for wave in make(mode)])
+            skipped = self._output_work if mode.only_caches else set()
+            waves = _merged([wave for make in self._work if make not in skipped for wave in make(mode)])
             dispatches = [dispatch for dispatch in self._dispatches.values() if dispatch.tile == mode.tile]
             self._programs[mode] = ModeProgram(Program(waves), dispatches)
         return self._programs[mode]
 
-    def run(self, tokens: int, in_bulk: bool, counts: Counts | None = None) -> np.ndarray:
+    def run(self, tokens: int, in_bulk: bool, counts: Counts | None = None, only_caches: bool = False) -> np.ndarray:
         """Run on the inputs that are in place. The result is scratch, so hold the lock until it has been read."""
         tile = self.largest_tile if in_bulk else best_tile(tokens, self.largest_tile)
-        program, dispatches = self.program(Mode(tile, in_bulk))
+        program, dispatches = self.program(Mode(tile, in_bulk, only_caches))
         all_counts = tile_counts(tokens, tile)
         if counts:
             all_counts |= counts
@@ -101,7 +107,11 @@ class Section:
         for node in nodes:
             inputs = [self._views[source] for source in node.inputs]
             lower = self._view if node.operation in VIEWS else getattr(self, node.operation)
+            earlier_work = len(self._work)
+            earlier_spanning = len(self._spanning)
             self._views[node] = lower(node, *inputs)
+            if node not in self._cache_sources:
+                self._output_work.update(self._work[earlier_work:], self._spanning[earlier_spanning:])
         for source, outputs in self._products.items():  # Products of one input encode it once.
             x = self._matrix_input(self._views[source])
             self._spanning.append(functools.partial(_products, x, outputs))
@@ -220,7 +230,7 @@ class Section:
         """Lower a product. Its waves are made at the end of the round, with the others that share its input."""
         self._add_matrices([node.setting], x)
         out = self._result(node)
-        self._products[node.inputs[0]].append(_PendingProduct(node.setting, out))
+        self._products[node.inputs[0]].append(_PendingProduct(node.setting, out, node in self._cache_sources))
         return out
 
     def block(self, node: Node, x: View) -> View:
@@ -246,7 +256,8 @@ class Section:
             key = stacks[0].experts, chosen.indices.size, mode.tile
             if key not in self._dispatches:
                 self._dispatches[key] = ExpertDispatch(*key)
-            return self._dispatches[key].waves(source.array(), chosen.array(), stacks, activation, out.words())
+            dispatch = self._dispatches[key]
+            return dispatch.waves(source.array(), chosen.array(), stacks, activation, out.words(), mode.in_bulk)
 
         self.across_tokens(make)
         return out
@@ -272,9 +283,10 @@ def _rounds(output: Node) -> list[list[Node]]:
 
 
 def _products(x: View, outputs: list[_PendingProduct], mode: Mode) -> list[Wave]:
-    matrices = [product.matrix for product in outputs]
-    outs = [product.out.array() for product in outputs]
-    return product_waves(x.array(), mode.tile, matrices, outs, mode.in_bulk)
+    needed = [product for product in outputs if product.reaches_cache or not mode.only_caches]
+    matrices = [product.matrix for product in needed]
+    outs = [product.out.array() for product in needed]
+    return product_waves(x.array(), mode.tile, matrices, outs, mode.in_bulk) if needed else []
 
 
 def _merged(waves: list[Wave]) -> list[Wave]:
