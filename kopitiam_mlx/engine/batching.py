@@ -26,6 +26,7 @@ class Work:
     drafts: Tokens = ()
     output: SegmentOutput = field(default_factory=SegmentOutput)
     draws: Iterable[Draw] = ()
+    accepted: int = 0  # of the drafts
 
 
 @dataclass(slots=True)

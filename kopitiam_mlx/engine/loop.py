@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ..errors import KopitiamError
 from .batching import Batch, Batcher, Work
-from .drafting.speculator import DrafterError, Source, Speculator
+from .drafting.speculator import DrafterError, Source, Speculator, StepOutcome
 from .job import Status
 from .metrics import Metrics
 from .scheduler import Scheduler, checkpoint_if_due
@@ -190,6 +190,7 @@ class DecodeLoop:
                 job.draft_history.model_rate.add(is_accepted)
             if not is_accepted:
                 return
+            work.accepted += 1
             job.reply.usage.accepted += 1
             self.metrics.accepted_by_position[position] += 1
             if decoder.has_stopped or decoder.invalidates_drafts:
@@ -205,7 +206,9 @@ class DecodeLoop:
         if batch.prefills:
             self.metrics.prompt_seconds += seconds
         elif self.speculator:
-            self.speculator.record([work.job for work in batch.decodes], batch.draft_plan, seconds)
+            drafted = sum(len(work.drafts) for work in batch.decodes)
+            outcome = StepOutcome(seconds, drafted, accepted=sum(work.accepted for work in batch.decodes))
+            self.speculator.record([work.job for work in batch.decodes], batch.draft_plan, outcome)
 
     def _abandon_steps(self, error: Exception) -> None:
         """A GPU reports an error only once, and what it wrote is garbage. So nothing in flight is looked at again."""

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.engine.drafting import planning, speculator
+from kopitiam_mlx.engine.drafting import planning, resting
 from kopitiam_mlx.engine.drafting.drafter import MAX_LAG
+from kopitiam_mlx.engine.drafting.guessing import Guesser
 from kopitiam_mlx.engine.drafting.lookup import Lookup
 from kopitiam_mlx.engine.drafting.planning import DraftPlanner
 from kopitiam_mlx.models.draft_layer import draft_layer_of
@@ -96,13 +97,13 @@ def test_a_files_draft_layer_guesses_from_the_true_states_and_changes_no_token(m
     assert_same(replies((model, tokenizer), True, 40), wanted, backend_name == "cpu")
 
     guesses = []
-    guess = speculator._guess
+    sample = Guesser.sample
 
-    def noting_guess(job, logits, guesses_before):
-        guesses.append((guesses_before, job.tokens[:], logits))
-        return guess(job, logits, guesses_before)
+    def noting_sample(guesser, logits, guesses_before):
+        guesses.append((guesses_before, guesser._job.tokens[:], logits))
+        return sample(guesser, logits, guesses_before)
 
-    monkeypatch.setattr(speculator, "_guess", noting_guess)
+    monkeypatch.setattr(Guesser, "sample", noting_sample)
     with km.Engine(model, tokenizer) as engine:
         engine.complete(some_ids(90), max_tokens=12, ignore_eos=True, seed=0).wait()
     plain, plain_tokenizer = loaded(name, "mlx")
@@ -179,6 +180,43 @@ def test_a_rejected_draft_makes_no_token_run_again(monkeypatch, name, backend_na
     rejected = usage.drafted - usage.accepted
     assert rejected > 10
     assert sum(len(segment.tokens) for step in steps for segment in step) == 120 + 59 + rejected
+
+
+def test_a_lone_reply_checks_more_guesses_where_its_drafter_is_sure(monkeypatch):
+    always_draft(monkeypatch, "model", (2, 6))  # for average guesses, and for confident ones
+    path = oracle("llama").path
+    driver = Driver(path, "cpu", speculate=True, draft=path)
+    steps = driver.record_steps(monkeypatch)
+    driver.run(some_ids(10), 150, temperature=0.5, seed=1)
+    counts = {len(segment.tokens) - 1 for (segment,) in steps[:-3] if segment.has_drafts}
+    assert min(counts) == 1
+    assert 2 < max(counts) <= 6
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
+def test_a_useless_drafter_rests_and_is_tried_again(monkeypatch, backend_name):
+    monkeypatch.setattr(resting, "TRIAL_STEPS", 8)
+    monkeypatch.setattr(resting, "FIRST_REST", 70)
+    always_draft(monkeypatch, "model", (1,))
+    driver = Driver(oracle("llama").path, backend_name, speculate=True, draft=oracle("lfm2").path)
+    reply = driver.add(some_ids(10), 100)
+    drafters_steps = driver.record_steps(monkeypatch, driver.sequences.drafter.runner)
+    has_worked = []
+    while driver.step():
+        has_worked.append(bool(drafters_steps))
+        drafters_steps.clear()
+    assert not any(has_worked[12:75])
+    assert any(has_worked[75:])
+    driver.assert_right(reply)
+
+
+def test_a_drafter_that_rests_in_a_large_batch_wakes_for_a_smaller_one():
+    rest = resting.DrafterRest()
+    for _ in range(resting.TRIAL_STEPS + 1):
+        rest.record(jobs=16, accepted_guesses=0)
+    assert rest.is_resting
+    rest.record(jobs=1, accepted_guesses=0)
+    assert not rest.is_resting
 
 
 def test_lookup_follows_a_copy_through_an_edit():

@@ -23,10 +23,10 @@ class HitRate:
         self.value = prior
         self._weight = _PRIOR_WEIGHT
 
-    def add(self, is_hit: bool) -> None:
-        """Count one more guess."""
+    def add(self, hit: float) -> None:
+        """Count one more guess: 1 if it was right and 0 if not, or how likely it is to be."""
         self._weight = min(self._weight + 1, _OUTCOMES_REMEMBERED)
-        self.value += (is_hit - self.value) / self._weight
+        self.value += (hit - self.value) / self._weight
 
 
 class Lookup:
@@ -106,6 +106,7 @@ class DraftHistory:
 
     def __init__(self) -> None:
         self.model_rate = HitRate(_MODEL_PRIOR)
+        self.model_confidence = HitRate(_MODEL_PRIOR)  # what the drafter itself makes of its guesses
         self._lookup: Lookup | None = None
 
     def lookup(self, tokens: Sequence[int]) -> Lookup:

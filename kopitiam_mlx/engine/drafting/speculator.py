@@ -1,19 +1,22 @@
 """Giving a step's jobs their drafts, from whichever source promises most."""
 
 import enum
-import functools
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from ...runner.interface import Array, Tokens
+from ...runner.interface import Tokens
 from ...runner.layout import MAX_DRAFT
 from ..job import Job
 from ..scheduler import Scheduler
 from .drafter import MAX_LAG, Drafter, DraftRequest
+from .guessing import Guesser
 from .planning import LEAST_PROBABILITY, DraftPlanner
+from .resting import DrafterRest
+
+_CONFIDENT_RATE = 0.85  # about how often a drafter is right when it is sure
 
 
 class Source(enum.StrEnum):
@@ -28,6 +31,15 @@ class DraftPlan(NamedTuple):
 
     source: Source
     counts: list[int]  # for each job
+    usual_count: int | None = None  # If it is set, a lone job's guesses stop near here, as their confidence suggests.
+
+
+class StepOutcome(NamedTuple):
+    """What a step took and gave, over all its jobs."""
+
+    seconds: float
+    drafted: int
+    accepted: int
 
 
 class DrafterError(Exception):
@@ -39,6 +51,7 @@ class Speculator:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.planner = DraftPlanner()
+        self.rest = DrafterRest()
         self._scheduler = scheduler
         self._sequences = scheduler.sequences
 
@@ -49,8 +62,9 @@ class Speculator:
     def plan(self, jobs: Sequence[Job]) -> DraftPlan | None:
         """How many drafts each job should check in the next step. None if no drafts would pay."""
         lookups = [job.draft_history.lookup(job.tokens) if job.draft_history else None for job in jobs]
+        can_guess = self._drafter is not None and not self.rest.is_resting
         is_promising = any(
-            lookup and (self._drafter or lookup.first_probability >= LEAST_PROBABILITY) for lookup in lookups
+            lookup and (can_guess or lookup.first_probability >= LEAST_PROBABILITY) for lookup in lookups
         )
         if not is_promising or not self._sequences.runner.can_undo_drafts:
             return None
@@ -60,17 +74,24 @@ class Speculator:
                 lookup.probabilities(limit) if lookup else [] for lookup, limit in zip(lookups, limits, strict=True)
             ]
         }
-        if self._drafter:
+        if can_guess:
             probabilities[Source.MODEL] = list(map(self._probabilities_of_guesses, jobs, limits))
         situation = _situation(jobs)
         offers = {source: self.planner.plan(situation, source, own) for source, own in probabilities.items()}
         source = max(offers, key=lambda source: offers[source].speedup)
         counts = offers[source].counts
-        return DraftPlan(source, counts) if any(counts) else None
+        if not any(counts):
+            return None
+        knows_confidence = source is Source.MODEL and not self._sequences.runner.is_async
+        if knows_confidence and len(jobs) == 1:  # A batch's total would vary too much for its costs to be learnt.
+            confident = [_CONFIDENT_RATE] * len(probabilities[source][0])
+            (most,) = self.planner.plan(situation, source, [confident]).counts
+            return DraftPlan(source, [max(most, counts[0])], usual_count=counts[0])
+        return DraftPlan(source, counts)
 
     def _probabilities_of_guesses(self, job: Job, limit: int) -> list[float]:
         draft = job.state.draft
-        if not (self._drafter and draft and job.draft_history) or _lag(job) > MAX_LAG + MAX_DRAFT:
+        if not (self._drafter and draft and job.draft_history and _has_kept_up(job)):
             return []
         return [job.draft_history.model_rate.value] * min(limit, self._drafter.max_guesses)
 
@@ -84,11 +105,11 @@ class Speculator:
                 if job.draft_history
             }
         assert self._drafter
-        requests = [
-            DraftRequest(job.state.draft, job.tokens, count, functools.partial(_guess, job))
-            for job, count in counts.items()
-            if job.state.draft
-        ]
+        requests = []
+        for job, count in counts.items():
+            assert job.state.draft
+            guesser = Guesser(job, plan.usual_count)
+            requests.append(DraftRequest(job.state.draft, job.tokens, count, guesser.sample, guesser.wants_more))
         try:
             return dict(zip(counts, self._drafter.propose(requests), strict=True))
         except Exception as error:
@@ -107,10 +128,13 @@ class Speculator:
                 raise DrafterError from error
         return [own.tolist() if isinstance(own, mx.array) else own for own in drafts]  # type: ignore[misc]
 
-    def record(self, jobs: Sequence[Job], plan: DraftPlan | None, seconds: float) -> None:
-        """Note the cost of a step that did nothing but decode."""
+    def record(self, jobs: Sequence[Job], plan: DraftPlan | None, outcome: StepOutcome) -> None:
+        """Note how a step that did nothing but decode turned out."""
         source = plan.source if plan else ""
-        self.planner.record(_situation(jobs), source, sum(plan.counts) if plan else 0, seconds)
+        self.planner.record(_situation(jobs), source, outcome.drafted, outcome.seconds)
+        had_its_chance = source != Source.LOOKUP and any(job.draft_history and _has_kept_up(job) for job in jobs)
+        if had_its_chance or self.rest.is_resting:
+            self.rest.record(len(jobs), outcome.accepted)
 
     # A drafter follows every sequence, so that it is ready when it is asked.
 
@@ -118,6 +142,8 @@ class Speculator:
         """Whether the drafter lags too far behind this job, or has yet to take one of its checkpoints."""
         draft = job.state.draft
         if draft is None:
+            return False
+        if self.rest.is_resting and not draft.takes_hidden:  # Hidden states can't wait, and cost little to take in.
             return False
         passed = range(draft.cache.length + 1, job.state.length + 1)
         misses_checkpoint = draft.cache.layout.needs_checkpoints and any(
@@ -144,6 +170,11 @@ def _lag(job: Job) -> int:
     return job.state.length - job.state.draft.cache.length if job.state.draft else 0
 
 
+def _has_kept_up(job: Job) -> bool:
+    """Whether the drafter is near enough to the end of this job's tokens to be asked for guesses."""
+    return _lag(job) <= MAX_LAG + MAX_DRAFT
+
+
 def _most_drafts(job: Job) -> int:
     """The step's tokens must fit the cache, and must all have the same LongRoPE factors."""
     if not job.draft_history:
@@ -152,13 +183,6 @@ def _most_drafts(job: Job) -> int:
     if job.short_range and not job.needs_long_rope:
         end = min(end, job.short_range)
     return max(min(end - len(job.tokens), MAX_DRAFT - 1), 0)
-
-
-def _guess(job: Job, logits: Array, guesses_before: int) -> Any:
-    """A guess is drawn with the noise that the real token will be, so that the two often agree."""
-    assert job.decoder
-    token, _ = job.decoder.sampler.choose(logits, job.tokens, job.reply.usage.tokens + guesses_before)
-    return token
 
 
 def _situation(jobs: Sequence[Job]) -> Hashable:
