@@ -13,7 +13,7 @@ STRETCHED = """
 import os, sys, time
 if float(sys.argv[1]) > 1:
     # Otherwise the workers would sleep in the added time, and waking them would add more than the factor.
-    os.environ["NUMBA_CACHE_DIR"] = os.path.dirname(sys.argv[-1])
+    os.environ["KOPITIAM_KERNEL_CACHE"] = os.path.dirname(sys.argv[-1])
     from kopitiam_mlx.backends.cpu.runtime import scheduler
     scheduler.LINGER_NS = 5_000_000
 from kopitiam_mlx import GatedMLP

@@ -75,7 +75,7 @@ def _starting(folder):
     yield "`--help`", f"{_process_seconds('-m', 'kopitiam_mlx', '--help'):.2f} s"
     yield "Opening a file with 250,000 tokens", f"{_median_seconds(lambda: km.load_weights(path)):.3f} s"
     for label, runs in ((COLD_CACHE, 1), (WARM_CACHE, 5)):
-        seconds = _process_seconds("-c", FIRST_RESULT, path, runs=runs, NUMBA_CACHE_DIR=str(folder / "numba"))
+        seconds = _process_seconds("-c", FIRST_RESULT, path, runs=runs, KOPITIAM_KERNEL_CACHE=str(folder / "kernels"))
         yield f"A new process's first result on an 8B block, {label}", f"{seconds:.2f} s"
 
 
@@ -154,7 +154,7 @@ def _whole_model(folder):
     path = write_gguf(folder / "model.gguf", "qwen2", tensors, metadata)
     generate = ("-m", "kopitiam_mlx", "generate", path, "-p", "once upon a time", "-m", "1")
     for label, runs in ((COLD_CACHE, 1), (WARM_CACHE, 3)):
-        seconds = _process_seconds(*generate, runs=runs, NUMBA_CACHE_DIR=str(folder / "numba-model"))
+        seconds = _process_seconds(*generate, runs=runs, KOPITIAM_KERNEL_CACHE=str(folder / "kernels"))
         yield f"`generate` to the first token and exit, 1.5B Q4_K_M, {label}", f"{seconds:.1f} s"
 
     model, _ = km.load(path)

@@ -1,1 +1,1 @@
-"""A small vector language, and its compilation by Numba. The loader and the CPU kernels are written in it."""
+"""A small vector language, and its compilation by LLVM. The loader and the CPU kernels are written in it."""

@@ -1,36 +1,32 @@
-"""Compiling kernels with Numba, and keeping them in its cache on disk.
+"""Compiling kernels with LLVM, or loading them from the cache on disk.
 
 A kernel is `def kernel(code, spec, task, thread, *, name: Address | Value | Float, ...)`. `spec` is fixed at compile
 time. The keyword arguments arrive at run time, as a table of 64-bit words.
 """
 
-import contextlib
+import ctypes
 import functools
 import hashlib
 import inspect
 import sys
-import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from pathlib import Path
-from typing import Annotated, Any, Protocol
+from typing import Annotated, NamedTuple
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import caching, codegen
-from numba.extending import intrinsic
 
-from ..support.storage import write_atomically
-from . import sources
-from .vectors import F32, I32, I64, Address, Code, Value
+from . import machine, object_cache, sources
+from .vectors import F32, I32, I64, VOID, Address, Code, Value
 
 Kernel = Callable[..., None]
 KernelEntry = Callable[[int, int, int], None]  # It takes the address of the arguments, the task and the thread.
 Float = Annotated[Value, "float32"]
 Rest = Annotated[Address, "rest"]  # The last argument may be a list of words, which the kernel sees as a table.
+_NativeEntry = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)  # A call releases the GIL.
 
 
-class CompiledKernel(Protocol):
+class CompiledKernel(NamedTuple):
     """A kernel's machine code."""
 
     address: int  # for calls from other compiled code
@@ -49,10 +45,20 @@ def parameters(kernel: Kernel) -> dict[str, object]:
     return {entry.name: entry.annotation for entry in listed if entry.kind is entry.KEYWORD_ONLY}
 
 
-def emit(builder: ir.IRBuilder, kernel: Kernel, spec: Hashable, words: list[ir.Value]) -> None:
-    """Write the body of `void entry(int64 arguments, int64 task, int64 thread)`."""
-    code = Code(builder)
-    table, task, thread = (Value(code, word) for word in words)
+def emit(kernel: Kernel, spec: Hashable, name: str) -> ir.Module:
+    """A module with the kernel as `void name(int64 arguments, int64 task, int64 thread)`."""
+    function = ir.Function(ir.Module(), ir.FunctionType(VOID, [I64] * 3), name)
+    function.attributes.add("nounwind")
+    code = Code(ir.IRBuilder(function.append_basic_block()))
+    table, task, thread = (Value(code, word) for word in function.args)
+    kernel(code, spec, task, thread, **_arguments_in(table, kernel))
+    code.builder.ret_void()
+    return function.module
+
+
+def _arguments_in(table: Value, kernel: Kernel) -> dict[str, Value | Address]:
+    """Emit the code that reads a kernel's run-time arguments from the table at this address."""
+    code = table.code
     arguments: dict[str, Value | Address] = {}
     for index, (name, kind) in enumerate(parameters(kernel).items()):
         word = code.address(table).word(index)
@@ -64,7 +70,7 @@ def emit(builder: ir.IRBuilder, kernel: Kernel, spec: Hashable, words: list[ir.V
             arguments[name] = code.address(table + 8 * index)
         else:
             arguments[name] = word
-    kernel(code, spec, task, thread, **arguments)
+    return arguments
 
 
 def call(entry: Value, kernel: Kernel, task: Value, thread: Value, **arguments: Value | Address) -> None:
@@ -77,92 +83,40 @@ def call(entry: Value, kernel: Kernel, task: Value, thread: Value, **arguments: 
     entry.code.call_kernel(entry, table.as_word(), task, thread)
 
 
-def _entry(arguments: int, task: int, thread: int) -> None:
-    """The template of the function that Numba compiles. Each variant is a copy with its own name and its own `body`."""
-    body(arguments, task, thread)  # type: ignore[name-defined]  # noqa: F821 (each kernel brings its own)
-
-
 @functools.cache
 def compiled(kernel: Kernel, spec: Hashable) -> CompiledKernel:
     """Compile a kernel for one spec, or load it from the cache on disk."""
-    word = numba.types.int64
-    signature = numba.types.void(word, word, word)
-
-    @intrinsic
-    def body(typing_context: Any, arguments: Any, task: Any, thread: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, _: Any, words: list[ir.Value]) -> Any:
-            _announce_compiling()
-            emit(builder, kernel, spec, words)
-            return context.get_dummy_value()
-
-        return signature, generate
-
     name = _variant_name(kernel, spec)
-    entry = types.FunctionType(_entry.__code__, {"body": body, "__name__": __name__}, name)
-    entry.__qualname__ = name
-    try:
-        with _checked_cache(entry):
-            return numba.cfunc(signature, cache=True)(entry)
-    except Exception:  # No folder is writable. Any other fault will recur here.
-        return numba.cfunc(signature)(entry)
+    code = object_cache.read(name)
+    if code is None:
+        _announce_compiling()
+        code = machine.object_code(emit(kernel, spec, name))
+        object_cache.write(name, code)
+    address = machine.load(code, name)
+    return CompiledKernel(address, _NativeEntry(address))
 
 
 def _variant_name(kernel: Kernel, spec: Hashable) -> str:
-    """A name that changes with all that the machine code depends on: the source, the spec and the CPU.
+    """A name that changes with all that the machine code depends on: the source, the spec, the compiler and the CPU.
 
-    Numba names its cache files after the function, so processes that share a cache only ever write the same code to a
-    file.
+    So processes that share a cache only ever write the same code to a file.
     """
     identity = repr((sources.file_digest(Path(kernel.__code__.co_filename)), spec, cpu_identity()))
     return f"{kernel.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:24]}"
 
 
-@contextlib.contextmanager
-def _checked_cache(entry: types.FunctionType) -> Iterator[None]:
-    """Remove a function's cache files unless they match their recorded digest, and afterwards record the new digest.
-
-    Numba runs whatever machine code its files hold, so a damaged file would crash the process.
-    """
-    cache = caching.FunctionCache(entry)
-    folder = Path(cache.cache_path)
-    stem = cache._impl.filename_base
-    record = folder / f"{entry.__name__}.{sys.implementation.cache_tag}.sha256"
-
-    def files() -> list[Path]:
-        """Each name has one file of code and one index. The folder may hold too many files to search."""
-        paths = (folder / f"{stem}.1.nbc", folder / f"{stem}.nbi")
-        return [path for path in paths if path.exists()]
-
-    def digest(paths: list[Path]) -> bytes:
-        return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest().encode()
-
-    found = files()
-    recorded = record.read_bytes() if record.exists() else b""
-    if digest(found) != recorded:
-        for path in found:
-            path.unlink(missing_ok=True)
-    yield
-    current = digest(files())
-    if current != recorded:
-        write_atomically(record, current.decode())
-
-
 @functools.cache
 def cpu_identity() -> str:
-    """The CPU's model and features, and the version of the kernels."""
-    return repr((sources.shared_digest(), sorted(cpu_features()), _cpu_name()))
-
-
-def _cpu_name() -> str:
-    return numba.config.CPU_NAME or codegen.ll.get_host_cpu_name()
+    """The CPU's model and features, and the versions of the kernels and their compiler."""
+    return repr((sources.shared_digest(), machine.compiler_version(), machine.host_processor()))
 
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    """The features that Numba compiles for."""
-    listed = codegen.get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
-    features = {feature[1:] for feature in listed.split(",") if feature.startswith("+")}
-    if _cpu_name().startswith("apple-"):
+    """The features that kernels are compiled for."""
+    processor = machine.host_processor()
+    features = {feature[1:] for feature in processor.features.split(",") if feature.startswith("+")}
+    if processor.name.startswith("apple-"):
         features |= {"neon", "dotprod"}  # Every Apple silicon chip has these, and LLVM may list none there.
     return frozenset(features)
 

@@ -1,6 +1,6 @@
 """Which source files a compiled kernel depends on, so that a change to any of them compiles it again.
 
-A kernel bakes in whatever Python values it reads while it emits its code, and Numba can't see where they came from.
+A kernel bakes in whatever Python values it reads while it emits its code, and LLVM can't see where they came from.
 """
 
 import ast

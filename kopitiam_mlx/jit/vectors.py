@@ -6,6 +6,7 @@ Python's own `for` and `if` happen at compile time. `code.range` and `code.when`
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
@@ -20,6 +21,12 @@ _BITS = {F16: 16, F32: 32} | {ir.IntType(bits): bits for bits in (1, 8, 16, 32, 
 def vector_type(element: ir.Type, lanes: int | None) -> ir.Type:
     """LLVM's type for a vector of this many lanes, or for a scalar if there are none."""
     return ir.VectorType(element, lanes) if lanes else element
+
+
+@functools.lru_cache(maxsize=1024)
+def _shuffle_mask(lanes: tuple[int, ...]) -> ir.Constant:
+    """Unrolled kernels use a few masks many times, and making each anew would take most of the time of emitting."""
+    return vector_type(I32, len(lanes))(list(lanes))
 
 
 def _arithmetic(on_integers: str, on_floats: str = "", reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -102,7 +109,7 @@ class Value:
 
     def pick(self, lanes: Sequence[int], second: Value | None = None) -> Value:
         """Shuffle: a vector of the given lanes. Indices past this vector's end select from `second`."""
-        mask = vector_type(I32, len(lanes))(list(lanes))
+        mask = _shuffle_mask(tuple(lanes))
         other = self if second is None else second
         return Value(self.code, self.code.builder.shuffle_vector(self.raw, other.raw, mask))
 

@@ -13,12 +13,12 @@ from ..errors import ReportError
 from . import host
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     """Write a file under another name, and then rename it into place."""
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with temporary.open("x", encoding="utf-8", newline="") as stream:
-            stream.write(text)
+        with temporary.open("xb") as stream:
+            stream.write(content.encode() if isinstance(content, str) else content)
             stream.flush()
             os.fsync(stream.fileno())
         temporary.replace(path)
@@ -48,12 +48,17 @@ def save_text(path: Path, text: str) -> None:
         raise ReportError(f"{path} can't be written: {error.strerror}") from error
 
 
+def user_cache_folder() -> Path:
+    """Our folder among the user's caches."""
+    caches = Path.home() / "Library" / "Caches" if host.current.is_mac else Path.home() / ".cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or caches) / "kopitiam-mlx"
+
+
 class Remembered:
     """Choices that were timed on this machine. Any that can't be read or written are timed again."""
 
     def __init__(self, name: str, identity: str) -> None:
-        caches = Path.home() / "Library" / "Caches" if host.current.is_mac else Path.home() / ".cache"
-        folder = os.environ.get("KOPITIAM_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or caches) / "kopitiam-mlx"
+        folder = os.environ.get("KOPITIAM_CACHE") or user_cache_folder()
         self.path = Path(folder) / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
 
     def read(self) -> dict[str, Any]:

@@ -6,12 +6,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import binding
 
 from kopitiam_mlx.backends.cpu.instruction_sets import INSTRUCTION_SETS
 from kopitiam_mlx.backends.cpu.runtime import scheduler
 from kopitiam_mlx.backends.cpu.runtime.programs import Count, argument_words
 from kopitiam_mlx.jit.compiler import emit
+from kopitiam_mlx.jit.machine import optimised as optimised_for
 from kopitiam_mlx.support.arithmetic import round_up
 
 from .metal_simulator.compiler import run, zig
@@ -53,18 +54,8 @@ def optimised(kernel, spec, target, name="kernel"):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     triple, cpu = TARGETS[target]
-    module = ir.Module()
-    module.triple = triple
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 3), name)
-    builder = ir.IRBuilder(function.append_basic_block())
-    emit(builder, kernel, spec, function.args)
-    builder.ret_void()
     machine = binding.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3, reloc="pic", codemodel="small")
-    parsed = binding.parse_assembly(str(module))
-    parsed.data_layout = str(machine.target_data)
-    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
-    passes.getModulePassManager().run(parsed, passes)
-    return machine, parsed
+    return machine, optimised_for(emit(kernel, spec, name), machine)
 
 
 def assembly(kernel, spec, target):

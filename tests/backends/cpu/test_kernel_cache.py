@@ -37,7 +37,7 @@ def package(tmp_path):
 
 def run_kernel(package):
     script = f"import sys; sys.path.insert(0, {str(package.parent)!r}); import kopitiam_mlx.engine.number_kernel"
-    finished = python("-c", script, env=os.environ | {"NUMBA_CACHE_DIR": str(package.parent / "numba")})
+    finished = python("-c", script, env=os.environ | {"KOPITIAM_KERNEL_CACHE": str(package.parent / "kernels")})
     assert finished.returncode == 0, finished.stderr
     return finished
 

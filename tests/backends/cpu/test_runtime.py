@@ -114,23 +114,30 @@ def test_a_ragged_width_is_not_spoiled_by_what_ran_before():
     assert_right(km.GatedMLP(random_block("F32", 33, 40), "cpu"), normal(4, 33))
 
 
+AS_GENERIC_CPU = """
+from kopitiam_mlx.jit import machine
+generic = machine.host_processor()._replace(name="generic", features="")
+machine.host_processor = lambda: generic
+"""
+
+
 def test_kernels_are_cached_for_each_cpu_and_a_bad_cache_does_no_harm(tmp_path):
-    def run(compiles, **variables):
-        finished = python("-c", RUN_REAL_LAYER, env=os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)} | variables)
+    def run(compiles, setup=""):
+        finished = python("-c", setup + RUN_REAL_LAYER, env=os.environ | {"KOPITIAM_KERNEL_CACHE": str(tmp_path)})
         assert finished.returncode == 0, finished.stderr
         assert finished.stderr.count("compiling kernels") == int(compiles)
         return float(finished.stdout)
 
     result = run(compiles=True)
     assert run(compiles=False) == result
-    assert run(compiles=True, NUMBA_CPU_NAME="generic") == pytest.approx(result, rel=0.01)
+    assert run(compiles=True, setup=AS_GENERIC_CPU) == pytest.approx(result, rel=0.01)
     assert run(compiles=False) == result
 
-    for file in tmp_path.rglob("*.nb?"):
+    for file in tmp_path.iterdir():
         file.write_bytes(b"damaged")
     assert run(compiles=True) == result
 
-    for file in tmp_path.rglob("*.nbc"):  # Each stays a sound pickle, but its machine code is changed.
+    for file in tmp_path.iterdir():  # Each keeps its length and its headers, but its machine code is changed.
         content = bytearray(file.read_bytes())
         if content == b"damaged":  # It is the other CPU's.
             continue
@@ -141,13 +148,9 @@ def test_kernels_are_cached_for_each_cpu_and_a_bad_cache_does_no_harm(tmp_path):
     assert run(compiles=False) == result
 
 
-def test_kernels_run_when_no_folder_can_hold_the_cache():
-    refuse = """
-from numba.core.caching import _CacheLocator
-def refuse(self): raise PermissionError
-_CacheLocator.ensure_cache_path = refuse
-"""
-    finished = python("-c", refuse + RUN_REAL_LAYER)
+def test_kernels_run_when_no_folder_can_hold_the_cache(tmp_path):
+    (tmp_path / "file").touch()
+    finished = python("-c", RUN_REAL_LAYER, env=os.environ | {"KOPITIAM_KERNEL_CACHE": str(tmp_path / "file/kernels")})
     assert finished.returncode == 0, finished.stderr
     assert finished.stderr.count("compiling kernels") == 1
 
