@@ -228,12 +228,25 @@ class _HeaderParser:
         kind = self.number(_UINT32)
         count = self.number(_UINT64)
         if kind == _STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         if kind == _ARRAY:
             return [self.array_items() for _ in range(count)]
         dtype = np.dtype("<" + self.scalar_code(kind))
         start = self.advance(count * dtype.itemsize)
         return np.frombuffer(self.data, dtype, count, start).tolist()
+
+    def strings(self, count: int) -> list[str]:
+        """A vocabulary has hundreds of thousands, so the bounds are checked for all of them first."""
+        data = self.data
+        end = self.position
+        self.skip_strings(count)
+        length_at = _STRING_LENGTH.unpack_from
+        strings = []
+        for _ in range(count):
+            start = end + 8
+            end = start + length_at(data, end)[0]
+            strings.append(data[start:end].decode("utf-8", "replace"))
+        return strings
 
     def string(self, limit: int = MAX_HEADER_BYTES) -> str:
         length = self.limited(self.number(_UINT64), limit, "the length of a string")

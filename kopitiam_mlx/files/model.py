@@ -1,7 +1,9 @@
 """A model's metadata and tensors, across all its shards."""
 
+import contextlib
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,6 +60,14 @@ class ModelFile:
             found = "list" if isinstance(value, LazyArray) else type(value).__name__
             raise self.error(f"{key} should be of type {kind.__name__}, not {found}")
         return value
+
+    @contextlib.contextmanager
+    def held_open(self) -> Iterator[None]:
+        """Keep each shard open while its weights are loaded."""
+        with contextlib.ExitStack() as stack:
+            for shard in {tensor.file for tensor in self.tensors.values()}:
+                stack.enter_context(shard.held_open())
+            yield
 
     def tensor(self, name: str) -> Tensor:
         """A tensor that the file must have."""

@@ -13,10 +13,11 @@ from .form import Parts
 from .matrix import QuantizedMatrix
 from .types import Format
 
-# Each thread holds one slab of the file. That is all the memory that loading needs beyond what stays.
-SLAB_BYTES = 1 << 18
+# Each thread holds one slab of the file. That is all the memory that loading needs beyond what stays. A Mac reads
+# weights past its page cache, where nothing is read ahead, so a slab must be large enough to keep the disk busy.
+SLAB_BYTES = 1 << 20
 MAX_LOADERS = 8
-MIN_SLABS_PER_LOADER = 4  # A small matrix isn't worth starting threads for.
+MIN_BYTES_PER_LOADER = 1 << 20  # A small matrix isn't worth starting threads for.
 
 
 class Sink(Hashable, Protocol):
@@ -50,7 +51,7 @@ def load_into(matrix: QuantizedMatrix, sink: Sink, main: np.ndarray, side: np.nd
     rows, columns = matrix.shape
     side_address = 0 if side is None else side.ctypes.data
     slab_rows = max(SLAB_BYTES // matrix.row_bytes, 1)
-    loaders = min(thread_count(), MAX_LOADERS, max(rows // slab_rows // MIN_SLABS_PER_LOADER, 1))
+    loaders = min(thread_count(), MAX_LOADERS, max(matrix.nbytes // MIN_BYTES_PER_LOADER, 1))
 
     def load_slab(start: int, stop: int) -> None:
         raw = matrix.rows(start, stop).raw()

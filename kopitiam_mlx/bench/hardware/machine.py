@@ -13,7 +13,7 @@ from ...reference import accuracy
 from ...support import host
 from ...support.text import byte_size
 
-_PACKAGES = ("mlx", "mlx-lm", "numpy", "numba", "gguf", "llama-cpp-python")
+_PACKAGES = ("mlx", "mlx-lm", "numpy", "llvmlite", "gguf", "llama-cpp-python")
 VIRTUAL_GPU_NOTE = "The GPU is virtual. These timings say little about real Apple hardware."
 REFERENCE_BLAS_NOTE = "MLX is running on reference BLAS here, which makes its matmul far slower than on a Mac."
 
