@@ -177,7 +177,7 @@ class Backend(abc.ABC, Generic[L]):
         raise NotImplementedError
 
     def idle_work(self) -> Iterator[None]:
-        """Do what makes later calls faster, such as timing kernels. It pauses often, and may be dropped at a pause."""
+        """The `Runner.idle_work` of every model on this backend."""
         return iter(())
 
     def quantized_head_bytes(self, size: int) -> Sequence[int]:

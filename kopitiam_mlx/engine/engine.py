@@ -125,6 +125,10 @@ class Engine:
             return self.context
         return self.budget.context_with(CacheType.Q8_0)
 
+    def wait_until_asleep(self) -> None:
+        """Wait until every reply has ended, and the engine has done its idle work, such as ranking Metal's kernels."""
+        self._worker.wait_until_asleep()
+
     def close(self, wait: bool = True) -> None:
         """Stop the engine. Replies that haven't ended fail, and with a `cache_dir` their caches are saved."""
         self._worker.close(wait)
@@ -169,6 +173,10 @@ class Engine:
     @property
     def running_count(self) -> int:
         return sum(job.status is Status.RUNNING for job in self.loop.scheduler.running.copy())
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._worker.is_asleep
 
     @property
     def waiting_count(self) -> int:

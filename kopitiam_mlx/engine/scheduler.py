@@ -84,9 +84,12 @@ class Scheduler:
 
     def can_spare(self, nbytes: int) -> bool:
         """Whether the weights may grow by this much, without evicting anything or shortening the context."""
-        unused = self.free_bytes() - self.prefix_cache.nbytes
         beside_longest_request = self.budget.cache_bytes - self.sequences.bytes_for(self.budget.context)
-        return nbytes <= min(unused, beside_longest_request)
+        return nbytes <= beside_longest_request and self.can_lend(nbytes)
+
+    def can_lend(self, nbytes: int) -> bool:
+        """Whether this much may be used until the next request arrives, without evicting anything."""
+        return nbytes <= self.free_bytes() - self.prefix_cache.nbytes
 
     def relieve_memory_pressure(self) -> None:
         """Shrink the prefix cache if the machine is short of memory, as when another program has grown."""

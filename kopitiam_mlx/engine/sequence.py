@@ -1,6 +1,6 @@
 """All that the engine holds for one sequence of tokens: the model's cache, and any drafter's."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from ..runner.cache import SequenceCache
@@ -76,6 +76,12 @@ class SequenceFactory:
         """An empty state, with no capacity yet."""
         draft = self.drafter.new_cache() if self.drafter else None
         return SequenceState(self.runner.new_cache(), draft, long_rope)
+
+    def idle_work(self) -> Iterator[None]:
+        """The model's `Runner.idle_work`, and then the drafter's."""
+        yield from self.runner.idle_work()
+        if self.drafter:
+            yield from self.drafter.runner.idle_work()
 
     def bytes_for(self, capacity: int) -> int:
         """For a sequence with this capacity, and no checkpoints."""

@@ -4,6 +4,7 @@ import contextlib
 import queue
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 
 import mlx.core as mx
@@ -14,6 +15,8 @@ from .job import Job
 from .loop import DecodeLoop
 
 MEMORY_CHECK_SECONDS = 1.0
+# Idle work starts after this long without a job, so that it meets neither a first request nor one that follows at once.
+QUIET_SECONDS = 0.5
 
 # MLX starts a thread for each CPU stream and never ends it, so a worker that has stopped leaves its stream to the next.
 _idle_streams: queue.SimpleQueue[mx.Stream] = queue.SimpleQueue()
@@ -27,13 +30,14 @@ class ClosedError(UnsupportedError):
 
 
 class Worker:
-    """Runs a loop for as long as it has jobs. Any thread may give it more."""
+    """Runs a loop for as long as it has jobs, then does any idle work, and then sleeps. Any thread may add jobs."""
 
     def __init__(self, loop: DecodeLoop) -> None:
         self.loop = loop
         self._has_news = threading.Condition()
         self._is_idle = True
         self._is_closed = False
+        self.is_asleep = False  # whether it has neither jobs nor idle work that it can do
         self._thread = threading.Thread(target=self._run, name="kopitiam-engine", daemon=True)
         self._thread.start()
 
@@ -44,6 +48,7 @@ class Worker:
                 raise ClosedError
             self.loop.scheduler.add(jobs)
             self._is_idle = False
+            self.is_asleep = False
             self._has_news.notify_all()
 
     def replace_loop(self, new_loop: Callable[[], DecodeLoop]) -> None:
@@ -54,6 +59,11 @@ class Worker:
             old_loop = self.loop
             self.loop = new_loop()
             old_loop.close(ClosedError())
+
+    def wait_until_asleep(self) -> None:
+        """Wait until the jobs and the idle work are done, or the worker is closed."""
+        with self._has_news:
+            self._has_news.wait_for(lambda: self.is_asleep or self._is_closed)
 
     def close(self, wait: bool) -> None:
         """Stop after the step that is running. Jobs that are left fail."""
@@ -69,18 +79,38 @@ class Worker:
                 while self._wait_for_jobs():
                     self._work_until_idle()
             finally:
-                self._is_closed = True
+                self.close(wait=False)
                 self.loop.close(ClosedError())
 
     def _wait_for_jobs(self) -> bool:
         with self._has_news:
             self._is_idle = not self.loop.scheduler.waiting
             self._has_news.notify_all()
+        self._do_idle_work()
+        with self._has_news:
+            self.is_asleep = self._is_idle
+            self._has_news.notify_all()
             while self._is_idle and not self._is_closed:
                 has_cached_prefixes = bool(self.loop.scheduler.prefix_cache.entries)
                 if not self._has_news.wait(MEMORY_CHECK_SECONDS if has_cached_prefixes else None):
                     self.loop.scheduler.relieve_memory_pressure()
             return not self._is_closed
+
+    def _do_idle_work(self) -> None:
+        """Stop as soon as a job arrives. The lock is free during a slice, so that adding one never blocks."""
+        scheduler = self.loop.scheduler
+        quiet_at = time.monotonic() + QUIET_SECONDS
+        try:
+            with spared_only_if(scheduler.can_lend):
+                for _ in scheduler.sequences.idle_work():
+                    with self._has_news:
+                        if self._has_news.wait_for(self._is_wanted, max(quiet_at - time.monotonic(), 0)):
+                            return
+        except Exception as error:  # No reply depends on this work.
+            warnings.warn(f"The engine's idle work failed, which may cost speed: {error}", RuntimeWarning, stacklevel=1)
+
+    def _is_wanted(self) -> bool:
+        return not self._is_idle or self._is_closed
 
     def _work_until_idle(self) -> None:
         scheduler = self.loop.scheduler

@@ -1,6 +1,6 @@
 """What the engine asks of a model, on every backend."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -64,6 +64,13 @@ class Runner(Protocol):
 
     def warm_up(self, with_hidden: bool = False) -> None:
         """Do now whatever would otherwise hold up a later step, such as compiling."""
+
+    def idle_work(self) -> Iterator[None]:
+        """Do what makes later steps faster, such as timing kernels, in short slices.
+
+        It yields before each slice, and so not at all if there is nothing to do. The caller may drop it at any yield,
+        which frees its memory, and a later call takes up what is left.
+        """
 
     def output_layer(self) -> "OutputLayer":
         """The part of the model that turns final hidden states into logits. Once lowered, it keeps no other weights."""

@@ -78,6 +78,7 @@ def _gauges(engine: Engine) -> list[_Metric]:
         _Metric("requests_processing", "Requests that are running.", engine.running_count),
         _Metric("requests_deferred", "Requests that are waiting for a slot or for memory.", engine.waiting_count),
         _Metric("n_busy_slots_per_decode", "The mean number of requests in a step.", batch_size),
+        _Metric("engine_asleep", "1 if there is no request, and no kernel is being ranked.", int(engine.is_asleep)),
     ]
 
 

@@ -1,6 +1,6 @@
 """The CPU's `Runner`: a batch of segments as calls of the lowered model's programs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 import numpy as np
@@ -43,6 +43,9 @@ class CpuRunner:
 
     def warm_up(self, with_hidden: bool = False) -> None:
         self.model.compile_all(with_hidden)
+
+    def idle_work(self) -> Iterator[None]:
+        return iter(())
 
     def output_layer(self) -> OutputLayer:
         return self.model.output.apply

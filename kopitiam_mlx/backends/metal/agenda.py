@@ -21,7 +21,7 @@ class Agenda:
             self._met[contest.key] = contest
 
     def work(self) -> Iterator[None]:
-        """Do what is left, with a pause after each check and each timed turn. The caller may stop at any pause.
+        """Do what is left, as `Runner.idle_work` describes. A slice is one check, or one timed turn.
 
         Checks come first, since they save a later reply from waiting for the compiler. A contest that is cut short
         starts again next time, and so does one that there was no memory to time.
@@ -30,9 +30,8 @@ class Agenda:
         contests = list(self._unfinished.values())
         for contest in contests:
             for name in choice.chooser.order(contest):
-                has_passed = contest.passes(name)
                 yield
-                if has_passed and contest.fits(name):
+                if contest.fits(name) and contest.passes(name):
                     break
         for contest in contests:
             try:

@@ -79,14 +79,14 @@ class Chooser:
                 pass
 
     def rank(self, contest: Contest) -> Iterator[None]:
-        """Rank a contest that needs it, if there is memory for that. It pauses after each check and each turn."""
+        """Rank a contest that needs it, if there is memory for that. It yields before each check and each turn."""
         if self.is_ranked(contest) or not contest.can_be_timed():
             return
         correct = []
         for name in contest.names:
+            yield
             if contest.passes(name):
                 correct.append(name)
-            yield
         if len(correct) < 2:
             self._record(contest.key, Ranking(correct))
             return

@@ -37,14 +37,15 @@ class Trial:
 
 
 def take_turns(contest: Contest, names: Sequence[str]) -> Generator[None, None, dict[str, float]]:
-    """Return each candidate's shortest time, and pause after every turn. One that fails is rejected, and left out."""
+    """Return each candidate's shortest time, and yield before every turn. One that fails is rejected, and left out."""
+    yield
     mx.synchronize()  # An error from work that is still running must reach its owner, and not count as a candidate's.
     trial = Trial(contest, names)
-    yield
     shortest = dict.fromkeys(names, float("inf"))
     playing = list(names)
     for finished_rounds in range(1, MOST_ROUNDS + 1):
         for name in playing:
+            yield
             try:
                 shortest[name] = min(shortest[name], trial.seconds(name))
             except (RuntimeError, ValueError) as failure:
@@ -52,7 +53,6 @@ def take_turns(contest: Contest, names: Sequence[str]) -> Generator[None, None, 
                     raise
                 checks.reject(contest.variant(name), str(failure))
                 del shortest[name]
-            yield
         playing = [name for name in reversed(playing) if name in shortest]  # None is always the first to go.
         if finished_rounds >= LEAST_ROUNDS:
             playing = [name for name in playing if shortest[name] < HOPELESS_FACTOR * min(shortest.values())]

@@ -129,7 +129,7 @@ class MlxBackend(Backend[MlxLinear]):
         return HostTable(matrix, self)
 
     def lower(self, graph: Graph, cache_dtype: mx.Dtype, hidden_layers: Sequence[int] = ()) -> Runner:
-        return MlxRunner(graph, cache_dtype, hidden_layers, self.recurrence)
+        return MlxRunner(graph, cache_dtype, hidden_layers, self.recurrence, self.idle_work)
 
     def product_planner(self, matrix: PackedMatrix, differentiable: bool) -> Planner:
         """A planner for `x @ W.T * scale + bias`."""

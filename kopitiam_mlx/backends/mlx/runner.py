@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -33,8 +33,14 @@ class MlxRunner:
     prefill_chunk = PREFILL_CHUNK
 
     def __init__(
-        self, graph: Graph, cache_dtype: mx.Dtype, hidden_layers: Sequence[int], recurrence: RecurrenceFunction
+        self,
+        graph: Graph,
+        cache_dtype: mx.Dtype,
+        hidden_layers: Sequence[int],
+        recurrence: RecurrenceFunction,
+        idle_work: Callable[[], Iterator[None]],
     ) -> None:
+        self._idle_work = idle_work
         self.lone_prefill_chunk = LONE_PREFILL_CHUNK if host.current.gpu_is_default() else PREFILL_CHUNK
         outputs = [graph.logits, *(graph.layer_outputs[layer] for layer in hidden_layers)]
         outputs = fused(rewritten(outputs, cast_as_map))
@@ -98,6 +104,9 @@ class MlxRunner:
 
     def warm_up(self, with_hidden: bool = False) -> None:
         """Do nothing: a model's one-token stages are chosen as it loads, and the rest depend on a step's length."""
+
+    def idle_work(self) -> Iterator[None]:
+        return self._idle_work()
 
     def output_layer(self) -> OutputLayer:
         program = self._output

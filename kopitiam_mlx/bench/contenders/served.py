@@ -8,12 +8,15 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import psutil
 
 from ...errors import UnsupportedError
+
+_POLL_SECONDS = 0.02
 
 
 class Served(NamedTuple):
@@ -24,15 +27,23 @@ class Served(NamedTuple):
 
     def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         """Send a request, and return the JSON of its answer. Of a streamed answer, only the last event is returned."""
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("POST", path, json.dumps(body))
-            text = connection.getresponse().read()
+        text = self._request("POST", path, json.dumps(body))
         events = text.removesuffix(b"data: [DONE]\n\n").rstrip()
         last_event = events.rpartition(b"\n\n")[2]
         answer = json.loads(last_event.removeprefix(b"data: "))
         if "error" in answer:
             raise UnsupportedError(answer["error"]["message"])
         return answer
+
+    def wait_until_asleep(self) -> None:
+        """Wait for the engine's idle work, which would disturb whatever is timed next."""
+        while b"engine_asleep 0\n" in self._request("GET", "/metrics"):
+            time.sleep(_POLL_SECONDS)
+
+    def _request(self, method: str, path: str, body: str | None = None) -> bytes:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request(method, path, body)
+            return connection.getresponse().read()
 
 
 @contextlib.contextmanager

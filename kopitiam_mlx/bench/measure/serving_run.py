@@ -65,7 +65,9 @@ class _ServerClient:
             with ThreadPoolExecutor(len(bodies)) as pool:
                 start = time.perf_counter()
                 list(pool.map(lambda body: self.post(path, body | _STREAM), bodies))
-                return time.perf_counter() - start
+                seconds = time.perf_counter() - start
+            self._server.wait_until_asleep()
+            return seconds
 
         if bodies[0].get("cache_prompt", True):
             run()  # This puts the prompts in the prefix cache.
@@ -83,6 +85,7 @@ class _ServerClient:
             start = time.perf_counter()
             timings = self.post(_CHAT, body | _STREAM)["timings"]
             seconds = time.perf_counter() - start
+            self._server.wait_until_asleep()
             if body.get("speculate"):
                 _count_drafts(result, timings["draft_n"], timings["draft_n_accepted"])
             return seconds * tokens / timings["predicted_n"]
@@ -129,6 +132,7 @@ class ServingRun:
         progress("starting the server", 0)
         options = f"--backend={self._backend}", f"--threads={thread_count()}", f"--dtype={workload.dtype}"
         with served(*options, "--", self._path) as self._server:
+            self._server.wait_until_asleep()
             self._client = _ServerClient(self._server)
             description = f"our {self._backend} backend, through serve"
             workload.entrants.append(Entrant(self._backend, ours=True, description=description))

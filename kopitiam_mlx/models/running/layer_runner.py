@@ -1,7 +1,7 @@
 """The runner of last resort, for a model that can't be lowered: mlx-lm's own layers, on one sequence at a time."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -99,6 +99,9 @@ class LayerRunner:
         """`forward` has done all its work by the time that it returns."""
 
     def warm_up(self, with_hidden: bool = False) -> None: ...
+
+    def idle_work(self) -> Iterator[None]:
+        return self._model.runtime.backend.idle_work()
 
     def output_layer(self) -> OutputLayer:
         model = self._model
