@@ -1,11 +1,11 @@
-"""Rewrites that change what a graph keeps in its KV cache, and leave what it computes as it was."""
+"""Rewrites that change how a graph uses its KV cache."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from .nodes import QUANTIZED, Graph, Node
+from .nodes import QUANTIZED, Graph, Node, ancestors
 from .rewriting import rewritten
 
 _LARGEST_ROTATION = 64  # It spreads an outlier over a whole group of the numbers that share a scale.
@@ -46,6 +46,29 @@ def with_quantized_cache(graph: Graph) -> Graph:
         inputs = (_rotated(queries, block), quantized(keys, block), quantized(values, block))
         attention = replace(node, inputs=inputs, dtype="float32")
         return _cast(_rotated(attention, block), node.dtype)
+
+    return _rewritten_graph(graph, rewrite)
+
+
+def only_storing(graph: Graph) -> Graph:
+    """The part of the graph that fills its KV cache. It needs an output, so its logits are the embedding."""
+    nodes = ancestors([graph.logits])
+    embedding = next(node for node in nodes if node.operation == "lookup")
+    stored = [node for node in nodes if node.operation == "kv_append"]
+    return Graph(replace(embedding, operation="after", inputs=(embedding, *stored), setting=None))
+
+
+def with_borrowed_cache(graph: Graph, lenders_layers: Sequence[int]) -> Graph:
+    """The graph that stores nothing, and reads the cache of a segment's `lender`.
+
+    `lenders_layers` has the one that each layer reads, counted among those of the lender that have keys and values.
+    """
+
+    def rewrite(node: Node) -> Node:
+        if node.operation != "kv_append":
+            return node
+        layer, part = node.setting
+        return replace(node, operation="kv_borrow", inputs=(), setting=2 * lenders_layers[layer] + part)
 
     return _rewritten_graph(graph, rewrite)
 

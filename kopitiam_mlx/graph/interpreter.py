@@ -164,6 +164,7 @@ OPERATIONS: dict[str, Callable[..., np.ndarray]] = {
     "broadcast": lambda shape, x: np.broadcast_to(x, shape),
     "map": _map,
     "cast": lambda _, x: x,
+    "after": lambda _, x, *stored: x,  # It keeps "kv_append" nodes in a graph where no attention reads them.
     "rms_norm": _rms_norm,
     "softmax": lambda _, x: np.exp(x - np.logaddexp.reduce(x, axis=-1, keepdims=True)),
     "concatenate": lambda axis, *parts: np.concatenate(parts, axis),
@@ -213,6 +214,10 @@ def interpret(
                 results = hidden_input
             case "kv_append":  # The keys or values are kept unrounded.
                 results = inputs[0]
+            case "kv_borrow":
+                raise ValueError("keys and values that another model holds can't be interpreted")
+            case "previous":  # A segment's first token gets zeros, and here the whole sequence is one segment.
+                results = [np.zeros(node.shape), *inputs[0][:-1]]
             case "rope":
                 on_axis = node.setting.positions(positions, cells)
                 results = [_rope(node.setting, inputs[0][token], on_axis[token], is_long) for token in tokens]

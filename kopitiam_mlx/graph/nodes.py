@@ -18,7 +18,7 @@ Expression = int | tuple[Any, ...]
 
 VIEWS = ("reshape", "transpose", "slice", "broadcast")
 RECURRENT = ("convolution", "recurrence")
-STATEFUL = ("kv_append", "attention", *RECURRENT)
+STATEFUL = ("kv_append", "kv_borrow", "after", "attention", "previous", *RECURRENT)
 QUANTIZED = "int8"  # the dtype of a "kv_append" node that stores its rows as 8-bit codes with scales
 
 

@@ -25,10 +25,12 @@ class Segment:
     positions: Sequence[int]  # RoPE's, one for each token. They need not be the tokens' places in the cache.
     logits_wanted: int = 0  # for this many of the last tokens
     wants_hidden: bool = False  # for all the tokens
+    wants_layers: bool = False  # the same for the hidden states after the runner's chosen layers
     long_rope: bool = False  # whether the sequence has LongRoPE's long factors
     is_prompt: bool = False  # The CPU has faster kernels for prompts, which round differently.
     has_drafts: bool = False  # whether the cache may be truncated into these tokens afterwards
     hidden_input: Array | None = None  # `[tokens, width]`, for a draft layer
+    lender: SequenceCache | None = None  # for a graph that borrows a KV cache. One token reads it as its last one did.
     two_way: TwoWay = TwoWay.NONE  # for at most `MAX_TWO_WAY_TOKENS`
     image_rows: np.ndarray | None = None  # float32, a row for each negative id in `tokens`. It needs an `ImageRunner`.
     cells: np.ndarray | None = None  # `[tokens, 2]`, for M-RoPE: the row and column in an image, or zeros for text
@@ -38,7 +40,8 @@ class SegmentOutput(NamedTuple):
     """What a segment asked for, in float32."""
 
     logits: Array | None = None  # `[logits wanted, vocabulary]`
-    hidden: Array | None = None  # `[tokens, width]`: after the final norm, or the runner's chosen layers' side by side
+    hidden: Array | None = None  # `[tokens, width]`, after the final norm
+    layers: Array | None = None  # `[tokens, layers * width]`: the chosen layers' hidden states, side by side
 
 
 class Runner(Protocol):

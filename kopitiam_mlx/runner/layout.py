@@ -117,8 +117,9 @@ def cache_nodes(outputs: Sequence[Node], kv_number_bytes: int, head_bytes: Quant
         readers = [attention.setting for attention in attentions if kv_node in attention.inputs]
         windows = [reader.window for reader in readers]
         heads = kv_node.shape[1]
-        latent_width = heads * max(reader.value_size or 0 for reader in readers)
-        return KvShape(math.prod(kv_node.shape), max(windows) if all(windows) else None, heads, latent_width)
+        latent_width = heads * max((reader.value_size or 0 for reader in readers), default=0)
+        window = max(windows) if windows and all(windows) else None
+        return KvShape(math.prod(kv_node.shape), window, heads, latent_width)
 
     layout = CacheLayout(
         kv_shapes=tuple(map(kv_shape, kv_nodes)),

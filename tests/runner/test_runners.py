@@ -115,8 +115,8 @@ def test_chosen_layers_hidden_states_are_those_of_mlx_lms_layers(name, backend_n
     states = [result[0] if isinstance(result, tuple) else result for result in seen]
 
     runner = runner_for(model_of(name, backend_name), hidden_layers=[0, len(states) - 1])
-    (output,) = runner.forward([segment(new_cache(runner), ids[0].tolist(), 1, wants_hidden=True)])
-    assert worst_error(output.hidden, mx.concatenate([states[0][0], states[-1][0]], axis=-1)) < ORACLE_LOGITS
+    (output,) = runner.forward([segment(new_cache(runner), ids[0].tolist(), 1, wants_layers=True)])
+    assert worst_error(output.layers, mx.concatenate([states[0][0], states[-1][0]], axis=-1)) < ORACLE_LOGITS
     assert worst_error(output.logits, wanted["logits"][-1:]) < ORACLE_LOGITS
 
 

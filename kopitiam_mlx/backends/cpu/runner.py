@@ -57,20 +57,17 @@ class CpuRunner:
         wants_hidden = any(segment.wants_hidden for segment in batch)
         rows = self._run_body(batch, in_bulk)
         hidden = _applied(model.hidden, rows, in_bulk) if wants_hidden else rows
-        if wants_hidden and model.hidden_is_final:  # Only the output layer is left to run.
-            head = model.output
-            head_inputs = hidden
-        else:
-            head = model.head
-            head_inputs = rows
-        last_rows = [own[len(own) - segment.logits_wanted :] for segment, own in zip(batch, head_inputs, strict=True)]
+        layers = _applied(model.layers, rows, in_bulk) if any(segment.wants_layers for segment in batch) else rows
+        head = model.output if wants_hidden else model.head  # After the hidden states, only the output layer is left.
+        last_rows = [own[len(own) - segment.logits_wanted :] for segment, own in zip(batch, hidden, strict=True)]
         logits = _applied(head, last_rows, in_bulk)
         return [
             SegmentOutput(
                 own_logits if segment.logits_wanted else None,
                 own_hidden.copy() if segment.wants_hidden else None,
+                own_layers.copy() if segment.wants_layers else None,
             )
-            for segment, own_logits, own_hidden in zip(batch, logits, hidden, strict=True)
+            for segment, own_logits, own_hidden, own_layers in zip(batch, logits, hidden, layers, strict=True)
         ]
 
     def _run_body(self, batch: list[Segment], in_bulk: bool) -> list[np.ndarray]:
@@ -89,14 +86,23 @@ class CpuRunner:
                 two_way=segment.two_way,
                 cells=segment.cells,
             )
-            runs.append(run)
-        rows_wanted = [len(segment.tokens) if segment.wants_hidden else segment.logits_wanted for segment in batch]
+            runs.append(self._borrowing(run, cast(CpuCache, segment.lender)) if segment.lender else run)
+        rows_wanted = [
+            len(segment.tokens) if segment.wants_hidden or segment.wants_layers else segment.logits_wanted
+            for segment in batch
+        ]
         results = self.model.run_body(runs, rows_wanted, in_bulk)
         for segment, result in zip(batch, results, strict=True):
             segment.cache.advance(len(segment.tokens))
             if segment.cache.undo_log:
                 segment.cache.undo_log.inputs += result.recurrent_inputs
         return [result.rows for result in results]
+
+    def _borrowing(self, run: Run, lender: CpuCache) -> Run:
+        """The run of a token that stands in the place of the lender's last one."""
+        buffers = self.model.body.borrowed_buffers
+        last_rows = list(map(lender.last_row, buffers))
+        return run._replace(past=lender.length - 1, table=lender.table[buffers], borrowed_rows=last_rows)
 
 
 def _applied(section: Section, inputs: list[np.ndarray], in_bulk: bool) -> list[np.ndarray]:

@@ -91,14 +91,15 @@ class MlxCache(SequenceCache):
             arrays += [rows for inputs in self.undo_log.inputs[-1].values() for rows in inputs]
         return arrays
 
-    def _filled(self, index: int) -> mx.array:
+    def filled(self, index: int) -> mx.array:
+        """All the keys or values that one buffer holds."""
         return self._buffers[index][:, :, : self.length - self._first_positions[index]]
 
     def _reallocate(self, capacity: int, copies_all: bool = False) -> None:
         for index, shape in enumerate(self.layout.kv_shapes):
             rows = shape.rows(capacity)
             if copies_all or rows != self._buffers[index].shape[2]:
-                self._buffers[index] = _padded(self._filled(index), rows)
+                self._buffers[index] = _padded(self.filled(index), rows)
                 if self.capacity and not copies_all:  # One at a time, so that a growing cache is never held twice.
                     mx.eval(self._buffers[index])
         mx.eval(self._buffers)
@@ -114,7 +115,7 @@ class MlxCache(SequenceCache):
 
     def _saved_windows(self) -> dict[int, _SavedWindow]:
         windowed = self.layout.windowed_buffers
-        saved = {index: _SavedWindow(self._first_positions[index], own_copy(self._filled(index))) for index in windowed}
+        saved = {index: _SavedWindow(self._first_positions[index], own_copy(self.filled(index))) for index in windowed}
         mx.eval([window.rows for window in saved.values()])
         return saved
 

@@ -230,6 +230,17 @@ class MlxProgram:
         append = Step.append_quantized_kv if node.dtype == QUANTIZED else Step.append_kv
         return _TapeValue(self._call(append, _STEP, self._tape.constant(index), rows), ())
 
+    def _kv_borrow(self, node: Node) -> _TapeValue:
+        borrow = Step.borrow_quantized_kv if node.dtype == QUANTIZED else Step.borrow_kv
+        return _TapeValue(self._call(borrow, _STEP, self._tape.constant(node.setting)), ())
+
+    def _after(self, node: Node, x: Node, *stored: Node) -> _TapeValue:
+        return self._value(x)
+
+    def _previous(self, node: Node, x: Node) -> _TapeValue:
+        value = self._value(x)
+        return _TapeValue(self._call(Step.previous, _STEP, value.number), value.shape)
+
     def _attention(self, node: Node, queries: Node, keys: Node, values: Node) -> _TapeValue:
         if keys.dtype == QUANTIZED:
             attention = self._tape.constant(QuantizedAttention(node.setting, value_size=node.shape[-1]).attend)

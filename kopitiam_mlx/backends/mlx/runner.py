@@ -58,7 +58,11 @@ class MlxRunner:
 
     @functools.cached_property
     def _hidden(self) -> MlxProgram:
-        return MlxProgram(self._body_outputs, self._chosen_layers or [Graph(self._logits).final_hidden])
+        return MlxProgram(self._body_outputs, [Graph(self._logits).final_hidden])
+
+    @functools.cached_property
+    def _layers(self) -> MlxProgram:
+        return MlxProgram(self._body_outputs, self._chosen_layers)
 
     @functools.cached_property
     def _output(self) -> MlxProgram:
@@ -87,15 +91,14 @@ class MlxRunner:
 
         head = self._head
         hidden: list[mx.array | None] = [None] * len(step.batch)
+        layers = hidden
+        if any(segment.wants_layers for segment in step.batch):
+            layers = _by_segment(step, self._layers(None, *rows), [segment.wants_layers for segment in step.batch])
         if any(segment.wants_hidden for segment in step.batch):
-            states = self._hidden(None, *rows)
-            side_by_side = mx.concatenate(states, axis=-1).astype(mx.float32)
-            for index, own in enumerate(step.split(side_by_side)):
-                hidden[index] = own_copy(own) if step.batch[index].wants_hidden else None
-            if not self._chosen_layers:  # With the final hidden states at hand, only the output layer is left to run.
-                head = self._output
-                rows = states
-        return list(map(SegmentOutput, _wanted_logits(step, head, rows), hidden))
+            rows = self._hidden(None, *rows)
+            hidden = _by_segment(step, rows, [segment.wants_hidden for segment in step.batch])
+            head = self._output  # With the final hidden states at hand, only the output layer is left to run.
+        return list(map(SegmentOutput, _wanted_logits(step, head, rows), hidden, layers))
 
     def wait(self) -> None:
         latest = self._latest_step
@@ -116,6 +119,13 @@ class MlxRunner:
             return program(None, mx.array(hidden, dtype))[0].astype(mx.float32)
 
         return logits
+
+
+def _by_segment(step: Step, states: list[mx.array], are_wanted: list[bool]) -> list[mx.array | None]:
+    """Each segment's own copy of some hidden states, side by side."""
+    side_by_side = mx.concatenate(states, axis=-1).astype(mx.float32)
+    parts = zip(step.split(side_by_side), are_wanted, strict=True)
+    return [own_copy(own) if is_wanted else None for own, is_wanted in parts]
 
 
 def _wanted_logits(step: Step, head: MlxProgram, rows: list[mx.array]) -> list[mx.array | None]:

@@ -24,7 +24,7 @@ class Step:
     def __init__(self, batch: Sequence[Segment]) -> None:
         self.batch = batch
         self.caches = [cast(MlxCache, segment.cache) for segment in batch]
-        self.pasts = [cache.length for cache in self.caches]
+        self.pasts = [segment.lender.length - 1 if segment.lender else segment.cache.length for segment in batch]
         self.lengths = [len(segment.tokens) for segment in batch]
         self.ends = list(itertools.accumulate(self.lengths))
         self.tokens = self.ends[-1]
@@ -65,6 +65,20 @@ class Step:
         parts = QuantizedRows.of(rows)
         held = [self.append_kv(buffer, part) for buffer, part in enumerate(parts, index * len(parts))]
         return list(map(QuantizedRows, *held))
+
+    def borrow_kv(self, index: int) -> list[mx.array]:
+        """The keys or values that one buffer of each segment's lender holds."""
+        return [cast(MlxCache, segment.lender).filled(index) for segment in self.batch]
+
+    def borrow_quantized_kv(self, index: int) -> list[QuantizedRows]:
+        """The same in 8 bits."""
+        count = len(QuantizedRows._fields)
+        return list(map(QuantizedRows, *map(self.borrow_kv, range(index * count, (index + 1) * count))))
+
+    def previous(self, rows: mx.array) -> mx.array:
+        """For each token, the row of the one before it. A segment's first token gets zeros."""
+        zeros = mx.zeros_like(rows[:1])
+        return mx.concatenate([part for own in self.split(rows) for part in (zeros, own[:-1])])
 
     def attend(
         self, attention: Callable[..., mx.array], queries: mx.array, keys: list[_Held], values: list[_Held]

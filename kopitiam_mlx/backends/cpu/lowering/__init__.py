@@ -44,16 +44,14 @@ class LoweredModel:
         self._logits, *self._chosen_layers = _from_one_row(outputs, handed_over)
         self.head = Section(self._logits)
 
-    @property
-    def hidden_is_final(self) -> bool:
-        """Whether the hidden states that are given out are those after the final norm."""
-        return not self._chosen_layers
-
     @functools.cached_property
     def hidden(self) -> Section:
-        """From the body's row to the hidden states that are given out."""
-        if self.hidden_is_final:
-            return Section(Graph(self._logits).final_hidden)
+        """From the body's row to the final hidden states."""
+        return Section(Graph(self._logits).final_hidden)
+
+    @functools.cached_property
+    def layers(self) -> Section:
+        """From the body's row to the chosen layers' hidden states, side by side."""
         return Section(_as_one_row(self._chosen_layers))
 
     @functools.cached_property
@@ -67,6 +65,8 @@ class LoweredModel:
         sections = [self.body, self.head]
         if with_hidden:
             sections += [self.hidden, self.output]
+        if self._chosen_layers:
+            sections.append(self.layers)
         with lock:
             for section in sections:
                 for tile in range(1, section.largest_tile + 1):

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....graph.nodes import QUANTIZED, Node, RecurrentState, Rope, TwoWay, UnlowerableError
+from ....graph.nodes import QUANTIZED, Node, RecurrentState, Rope, TwoWay, UnlowerableError, ancestors
 from ....jit.compiler import Kernel
 from ....runner.layout import cache_nodes
 from ...base import FLOAT_DTYPES
 from ..instruction_sets import InstructionSet
-from ..kernels import heads, recurrent, split_attention, tables
+from ..kernels import heads, recurrent, shifting, split_attention, tables
 from ..kernels.attention import AttentionSpec, attend
 from ..linear import MAX_TOKENS, PADDED_TOKENS, TOKEN_CAPACITY, TOKENS
 from ..runtime.memory import scratch
@@ -42,6 +42,7 @@ class Run(NamedTuple):
     real_until: int = sys.maxsize  # It may have padding from here on, too.
     two_way: TwoWay = TwoWay.NONE
     cells: np.ndarray | None = None
+    borrowed_rows: Sequence[np.ndarray] = ()  # for each borrowed KV buffer, its last token: `[heads, bytes]`
 
     def part(self, span: slice) -> "Run":
         """The run of only some of these tokens."""
@@ -72,6 +73,9 @@ class Body(Section):
             [output], number_bytes, heads.quantized_head_bytes
         )
         (self.width,) = output.shape
+        borrowed_nodes = [node for node in ancestors([output]) if node.operation == "kv_borrow"]
+        self.borrowed_buffers: list[int] = [node.setting for node in borrowed_nodes]  # their indices in the lender
+        store_nodes = store_nodes or borrowed_nodes  # A graph has one kind or the other.
         self._kv_indices = {node: index for index, node in enumerate(store_nodes)}
         self.kv_formats = [
             heads.KvFormat(
@@ -105,7 +109,8 @@ class Body(Section):
         self._replay_waves: list[Wave] = []
 
         super().__init__(output)
-        self._work.append(self._append_to_caches)
+        if not borrowed_nodes:
+            self._work.append(self._append_to_caches)
         self._replay = Program(self._replay_waves) if self.states else None
 
     def advance(self, runs: Sequence[Run], in_bulk: bool) -> np.ndarray:
@@ -124,6 +129,8 @@ class Body(Section):
                 self._rope_factors.fill(factors[own], rope, rope.positions(run.positions, run.cells), run.long_rope)
             if run.hidden_input is not None:
                 self._input.array()[own, : run.hidden_input.shape[1]] = run.hidden_input
+            for index, row in enumerate(run.borrowed_rows):  # Attention looks for a token's own key among the staged.
+                self._staged[index][:, tokens] = row
             tokens += length
         counts = self._bulk_tasks(lengths) if in_bulk else self._split_tasks(runs, tokens)
         counts[_SEQUENCES.name] = len(runs)
@@ -209,6 +216,25 @@ class Body(Section):
             staged=self._staged[index],
             staged_capacity=TOKEN_CAPACITY,
         )
+
+    def kv_borrow(self, node: Node) -> None:
+        """Another model's keys or values reach attention through a run's table, so there is no view."""
+
+    def after(self, node: Node, x: View, *stored: None) -> View:
+        """Lower a value that only waits for keys and values to be stored."""
+        return x
+
+    def previous(self, node: Node, x: View) -> View:
+        """Lower the row of the token before."""
+        x = self.by_token(x)
+        out = self.use(View.new(node.shape), per_token=True)
+
+        def make(mode: Mode) -> list[Wave]:
+            arguments: dict[str, Argument] = {"sequences": self._sequences, "rows": [*out.words(), *x.words()]}
+            return [Wave(_SEQUENCES, [KernelCall(shifting.shift_rows, x.indices.size, arguments)])]
+
+        self.across_tokens(make)
+        return out
 
     def attention(self, node: Node, queries: View, *_: None) -> View:
         """Lower attention: one kernel for prefill, or a split and a merge for decoding."""

@@ -27,6 +27,11 @@ class CpuCache(SequenceCache):
         self.table = np.zeros((len(body.kv_formats) + len(body.states), CACHE_WORDS), np.int64)
         self._clear()
 
+    def last_row(self, index: int) -> np.ndarray:
+        """The latest token's keys or values in one buffer, as `[heads, bytes]`."""
+        buffer = self._buffers[index]
+        return buffer[:, (self.length - 1) % buffer.shape[1]]
+
     def _reallocate(self, capacity: int, copies_all: bool = False) -> None:
         # A ring has its full size before it wraps round, so a row keeps its place in a buffer of another size.
         for index, shape in enumerate(self.layout.kv_shapes):

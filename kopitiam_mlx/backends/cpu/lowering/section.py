@@ -20,7 +20,7 @@ from ..rows import chunks
 from ..runtime.programs import Argument, Counts, KernelCall, Program, Wave, lock
 from .views import Buffer, View, allocate
 
-ACROSS_TOKENS = ("product", "block", "experts", "attention", *RECURRENT)  # These have waves of their own.
+ACROSS_TOKENS = ("product", "block", "experts", "attention", "previous", *RECURRENT)  # These have their own waves.
 
 
 class Mode(NamedTuple):
