@@ -94,11 +94,11 @@ def _attend_each(
         seen = slice(_first_seen(setting, token), ends.get(token, token + 1))
         seen_keys = np.concatenate(keys[seen], axis=2)
         seen_values = np.concatenate(values[seen], axis=2)
-        results.append(_attention(setting, own_queries, seen_keys, seen_values))
+        results.append(attend(setting, own_queries, seen_keys, seen_values))
     return results
 
 
-def _attention(setting: Attention, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
+def attend(setting: Attention, queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     """queries: `[1, heads, 1, size]`. keys, values: `[1, key heads, tokens that are seen, size]`."""
     heads_per_key = queries.shape[1] // keys.shape[1]
     keys = keys.repeat(heads_per_key, axis=1)

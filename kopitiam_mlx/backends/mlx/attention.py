@@ -1,5 +1,7 @@
 """One sequence's attention on MLX's operations."""
 
+import itertools
+
 import mlx.core as mx
 
 from ...graph.nodes import Attention, Shape, TwoWay
@@ -7,16 +9,22 @@ from ...support import host
 from .quantized import QuantizedRows
 
 _NO_WINDOW = -1  # as MLX spells it
+# On a GPU, MLX gives up to this many queries to its vector kernel, or else to unfused operations with an array mask.
+_MOST_VECTOR_QUERIES = 8
+_MOST_VECTOR_ROWS = 32  # That kernel takes this many, counting the queries of all the heads that share a key.
+_VECTOR_HEAD_SIZES = {(64, 64), (96, 64), (96, 96), (128, 128), (192, 128), (256, 256)}  # of keys and values
 
 
 class MlxAttention:
     """One layer's attention, with any window, cap or sinks.
 
-    An array mask rules out MLX's fastest kernels, so keys that no query sees are sliced off instead.
+    An array mask rules out MLX's fastest kernels, so keys that no query sees are sliced off instead, and queries that
+    no fused kernel takes together are taken in runs.
     """
 
     def __init__(self, setting: Attention, dtype: mx.Dtype) -> None:
         self._setting = setting
+        self._on_gpu = host.current.gpu_is_default()
         self._sinks = None if setting.sinks is None else mx.array(setting.sinks, dtype)
 
     def attend(
@@ -26,10 +34,37 @@ class MlxAttention:
 
         The queries follow `past` earlier tokens, and the keys and values end with the queries' own.
         """
+        count = queries.shape[2]
+        if count == 1 or self._setting.cap or two_way & self._setting.layer_kind:
+            return self._attend_run(queries, keys, values, past, two_way)
+        starts = self._run_starts(queries, keys, values, past)
+        if len(starts) == 1:
+            return self._attend_run(queries, keys, values, past, two_way)
+        results = []
+        for start, stop in itertools.pairwise([*starts, count]):
+            seen = slice(keys.shape[2] - count + stop)
+            arrays = (queries[:, :, start:stop], keys[:, :, seen], values[:, :, seen])
+            results.append(self._attend_run(*arrays, past + start, two_way))
+        return mx.concatenate(results, axis=2)
+
+    def _run_starts(self, queries: mx.array, keys: mx.array, values: mx.array, past: int) -> list[int]:
+        """A run ends with a window's chunk, or where MLX's vector kernel would refuse more."""
+        _, heads, count, key_size = queries.shape
+        starts = {0}
+        window = self._setting.window
+        if window and self._setting.is_chunked:
+            starts.update(range(-past % window, count, window))
+        has_vector_kernel = self._on_gpu and (key_size, values.shape[3]) in _VECTOR_HEAD_SIZES
+        most_queries = _MOST_VECTOR_ROWS * keys.shape[1] // heads
+        if has_vector_kernel and most_queries and count <= _MOST_VECTOR_QUERIES:
+            starts.update(range(0, count, most_queries))
+        return sorted(starts)
+
+    def _attend_run(self, queries: mx.array, keys: mx.array, values: mx.array, past: int, two_way: TwoWay) -> mx.array:
         setting = self._setting
         count = queries.shape[2]
         end = past + count
-        first_key = _first_seen(setting, past) if setting.window else 0
+        first_key = first_seen(setting, past) if setting.window else 0
         if setting.window and end - first_key < keys.shape[2]:
             keys = keys[:, :, first_key - end :]
             values = values[:, :, first_key - end :]
@@ -39,10 +74,10 @@ class MlxAttention:
         mask: mx.array | str | None = None if count == 1 else "causal"
         sliding_window = _NO_WINDOW
         if count > 1:
-            window_moves = bool(setting.window) and _first_seen(setting, end - 1) > first_key
+            window_moves = bool(setting.window) and first_seen(setting, end - 1) > first_key
             if two_way & setting.layer_kind:
                 mask = _mask(setting, first_key, past, end, two_way) if window_moves else None
-            elif setting.cap or (window_moves and setting.is_chunked):
+            elif setting.cap:
                 mask = _mask(setting, first_key, past, end, two_way)
             elif window_moves and setting.window:
                 sliding_window = setting.window
@@ -73,7 +108,7 @@ class QuantizedAttention:
         setting = self._setting
         _, heads, count, _ = queries.shape
         end = past + count
-        first_key = _first_seen(setting, past)
+        first_key = first_seen(setting, past)
         if end - first_key < keys.codes.shape[2]:
             keys = keys.latest(end - first_key)
             values = values.latest(end - first_key)
@@ -104,7 +139,7 @@ class QuantizedAttention:
         return (1, key_heads, group, count, -1) if self._on_gpu else (1, key_heads, 1, group * count, -1)
 
 
-def _first_seen(setting: Attention, position: int) -> int:
+def first_seen(setting: Attention, position: int) -> int:
     """The first token that the one at this position attends to."""
     window = setting.window or position + 1
     return position - position % window if setting.is_chunked else max(position - window + 1, 0)
@@ -117,8 +152,8 @@ def _mask(setting: Attention, first_key: int, past: int, end: int, two_way: TwoW
     is_earlier = keys <= last_seen[:, None]
     if not setting.window:
         return is_earlier
-    first_seen = mx.array([_first_seen(setting, position) for position in range(past, end)])
-    return (first_seen[:, None] <= keys) & is_earlier
+    first_keys = mx.array([first_seen(setting, position) for position in range(past, end)])
+    return (first_keys[:, None] <= keys) & is_earlier
 
 
 def capped_attention(
