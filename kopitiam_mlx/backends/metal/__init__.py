@@ -13,12 +13,13 @@ from ..mlx import MlxBackend, MlxLinear, slabs
 from ..mlx.packed import PackedMatrix
 from ..mlx.recurrence import RecurrenceInputs, RecurrenceResult
 from ..mlx.stage import CallShape, PlanBuilder, Stage, StagePlan
-from ..plans import PLANS_KEPT
+from ..plans import PLANS_KEPT, plan_cache
 from . import checks, choice, kernels
 from .agenda import Agenda
 from .candidates import CANDIDATES, Candidate
 from .contest import Contest
 from .gradients import with_stock_gradient
+from .recurrence_contest import WAYS, RecurrenceContest, RecurrenceSizes
 from .stage_contest import StageContest, band
 
 
@@ -53,6 +54,7 @@ class MetalBackend(MlxBackend):
         super().__init__()
         self.only = only
         self._agenda = Agenda()
+        self._recurrence_plan = plan_cache(lambda sizes: WAYS[self.choose(RecurrenceContest(sizes))])
 
     def choose(self, contest: Contest) -> str:
         """Name the candidate to plan with. Keep the plan in a `plan_cache`, so that a later winner replaces it."""
@@ -106,9 +108,7 @@ class MetalBackend(MlxBackend):
         return mx.float16
 
     def recurrence(self, inputs: RecurrenceInputs, state: mx.array) -> RecurrenceResult:
-        if checks.recurrence_passes(inputs, state.shape):
-            return kernels.recurrence(inputs, state)
-        return super().recurrence(inputs, state)
+        return self._recurrence_plan(RecurrenceSizes.of(inputs, state))(inputs, state)
 
     def held_bytes(self, matrix: QuantizedMatrix) -> int:
         return matrix.loaded_bytes  # A candidate that needs more is chosen only if the GPU can spare the memory.

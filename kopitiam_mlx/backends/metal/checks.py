@@ -1,6 +1,5 @@
 """Checking each kernel variant on its first use: a small random input, compared with the float64 reference."""
 
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -12,13 +11,10 @@ import numpy as np
 from ... import reference
 from ...formats.matrix import QuantizedMatrix
 from ...formats.synthetic import random_matrix
-from ...graph.interpreter import OPERATIONS
-from ...graph.nodes import Shape
 from ...reference import accuracy
 from ...support.arithmetic import round_up
 from ..base import dtype_name
 from ..mlx.packed import MIN_BUFFER_ELEMENTS, STRIP, PackedMatrix
-from ..mlx.recurrence import RecurrenceInputs
 from ..mlx.stage import MIN_SORTED_CHOICES, CallShape, Stage
 from . import kernels
 from .candidates import MATVEC, TILE, Candidate
@@ -48,15 +44,6 @@ def lookup_passes(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> bool:
     stage = Stage((matrix,), activation=None, x_dtype=dtype, result_dtype=dtype)
     name = f"lookup{_few_suffix(count)} {describe(stage)}"
     return checked(name, lambda: _measure_lookup(matrix, count, dtype))
-
-
-def recurrence_passes(like: RecurrenceInputs, state_shape: Shape) -> bool:
-    """Whether the recurrence's kernel is right for the sizes and dtypes of these inputs."""
-    kind = "scan" if like.rate is None else "delta rule"
-    sizes = (like.keys.shape[1], *state_shape)
-    dtypes = [array.dtype for array in like if array is not None]
-    name = _recurrence_name(kind, sizes, like.decay.size, *dtypes)
-    return checked(name, lambda: _measure_recurrence(like, state_shape))
 
 
 def reject(variant: str, reason: str) -> None:
@@ -120,13 +107,6 @@ def variant_name(candidate: Candidate, stage: Stage, tokens: int) -> str:
     else:
         detail = f" in {dtype_name(candidate.precision(stage))}"
     return f"{candidate.name}{detail} {describe(stage)}"
-
-
-@functools.lru_cache(256)  # Every recurrent layer asks for its name in every step.
-def _recurrence_name(kind: str, sizes: tuple[int, ...], decay_count: int, *dtypes: mx.Dtype) -> str:
-    joined_sizes = "x".join(map(str, sizes))
-    joined_dtypes = "+".join(map(dtype_name, dtypes))
-    return f"{kind}{_few_suffix(decay_count)} {joined_sizes} {joined_dtypes}"
 
 
 def _few_suffix(elements: int) -> str:
@@ -194,35 +174,6 @@ def _measure_lookup(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> Measur
     result = kernels.lookup(PackedMatrix(sample), mx.array(ids), dtype)
     expected = reference.dequantize(sample)[ids] * sample.scale
     return Measured(accuracy.row_errors(result, expected).max(), limit(dtype))
-
-
-def _measure_recurrence(like: RecurrenceInputs, state_shape: Shape) -> Measured:
-    random = np.random.default_rng(0)
-    has_few_decays = like.decay.size < MIN_BUFFER_ELEMENTS
-    tokens = len(like.keys) if has_few_decays else MIN_BUFFER_ELEMENTS
-
-    def uniform(array: mx.array, low: float, high: float) -> mx.array:
-        return mx.array(random.uniform(low, high, (tokens, *array.shape[1:])), array.dtype)
-
-    key_bound = state_shape[-1] ** -0.5  # Keys no longer than 1 keep the delta rule stable.
-    sample = RecurrenceInputs(
-        queries=uniform(like.queries, -1, 1),
-        keys=uniform(like.keys, -key_bound, key_bound),
-        values=uniform(like.values, -1, 1),
-        decay=uniform(like.decay, 0, 1),
-        rate=None if like.rate is None else uniform(like.rate, 0, 1),
-    )
-    state = random.uniform(-1, 1, state_shape).astype(np.float32)
-    result = kernels.recurrence(sample, mx.array(state))
-
-    # The interpreter takes one token at a time, with a batch and a length of one, and updates the state in place.
-    expected_state = state.astype(np.float64)
-    inputs = [reference.as_float64(array)[:, None, None] for array in sample if array is not None]
-    expected_output = [OPERATIONS["recurrence"](None, expected_state, *token) for token in zip(*inputs, strict=True)]
-
-    output_errors = accuracy.row_errors(result.output.reshape(tokens, -1), np.reshape(expected_output, (tokens, -1)))
-    state_errors = accuracy.row_errors(result.state.reshape(1, -1), expected_state.reshape(1, -1))
-    return Measured(max(output_errors.max(), state_errors.max()), limit(like.values.dtype))
 
 
 def limit(dtype: mx.Dtype) -> float:

@@ -7,9 +7,12 @@ from mlx_lm.models import gated_delta, ssm
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends.metal import MetalBackend, checks, kernels, variants
+from kopitiam_mlx.backends.metal.contest import Contest
+from kopitiam_mlx.backends.metal.recurrence_contest import RecurrenceContest, RecurrenceSizes
 from kopitiam_mlx.backends.mlx.recurrence import RecurrenceInputs, by_operations
 from kopitiam_mlx.models.for_mlx_lm.state_space import guard_state_space_kernel
 
+from ...helpers import macs
 from ...helpers.builders import normal, worst_error
 from ...helpers.oracle import ORACLE_LOGITS, oracle
 from ...helpers.tiny_models import cached_logits
@@ -67,6 +70,39 @@ def test_a_fault_in_our_kernel_is_found_on_first_use(simulator, monkeypatch):
     with pytest.warns(RuntimeWarning, match="relative error"):
         assert_follows_definition(MetalBackend().recurrence(inputs, state), inputs, state)
     assert len(checks.results) == 1
+
+
+def qwens_delta_rule(tokens, key_heads=16):
+    """Inputs with the sizes of Qwen3.5's smallest models, and their state."""
+    keys = normal(tokens, key_heads, 128, seed=1) / 128**0.5
+    gates = mx.sigmoid(normal(tokens, 16, seed=2))
+    return RecurrenceInputs(keys, keys, normal(tokens, 16, 128), gates, gates), mx.zeros((16, 128, 128))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "key_heads", "first"), [(17, 16, "chunked"), (2048, 16, "chunked"), (8, 16, "kernel"), (64, 8, "kernel")]
+)
+def test_prefill_prefers_mlxs_delta_rule_at_the_sizes_that_mlx_has_a_kernel_for(tokens, key_heads, first):
+    contest = RecurrenceContest(RecurrenceSizes.of(*qwens_delta_rule(tokens, key_heads)))
+    assert contest.default_order()[0] == first
+
+
+def test_mlxs_delta_rule_is_checked_and_then_runs_without_our_kernel(simulator):
+    backend = MetalBackend()
+    inputs, state = qwens_delta_rule(20)
+    with macs.ordered_by(Contest.default_order):
+        output = backend.recurrence(inputs, state).output
+    assert mx.array_equal(output, by_operations(inputs, state).output)
+    assert list(checks.results.values()) == [None]
+    assert not simulator.launches
+
+
+def test_a_fault_in_mlxs_delta_rule_is_found(simulator, monkeypatch):
+    update = mx.fast.gated_delta_update
+    monkeypatch.setattr(mx.fast, "gated_delta_update", lambda *arrays: update(*arrays[:-1]))  # It drops the state.
+    contest = RecurrenceContest(RecurrenceSizes.of(*qwens_delta_rule(20)))
+    with pytest.warns(RuntimeWarning, match="chunked.*relative error"):
+        assert not contest.passes("chunked")
 
 
 @pytest.mark.parametrize(
