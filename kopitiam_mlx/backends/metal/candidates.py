@@ -91,7 +91,9 @@ def _gemm_applies(stage: Stage, tokens: int) -> bool:
 
 
 def _dequant_applies(stage: Stage, tokens: int) -> bool:
-    return tokens > kernels.TILE_TOKENS and not stage.expert_count
+    if stage.expert_count:  # It expands every expert, chosen or not, and needs sorted choices.
+        return not _matvec_applies(stage, tokens)
+    return tokens > kernels.TILE_TOKENS
 
 
 def _dequant16_applies(stage: Stage, tokens: int) -> bool:

@@ -12,22 +12,25 @@ import numpy as np
 
 from ...support.capacity import gpu_can_spare
 from ..base import dtype_name
-from ..mlx.slabs import MATMUL_TILE_ROWS
+from ..mlx.slabs import MATMUL_TILE_ROWS, MOST_LIVE_BYTES
 from ..mlx.stage import MIN_SORTED_CHOICES, CallShape, Stage, StagePlan
 from . import checks
-from .candidates import CANDIDATES, STOCK, Candidate, fitting, untimed_order
+from .candidates import CANDIDATES, DEQUANT, STOCK, Candidate, fitting, untimed_order
 from .contest import MOST_CALLS, Contest, TimedRun, chain
 
 # Calls with similar numbers of tokens share a ranking. Each band is known by its longest length, and the last also
 # stands for all longer ones.
 BANDS = (1, 2, 3, 4, 8, 16, 24, 32, 128, 256)
-ROUTED_BANDS = (7, 8, MIN_SORTED_CHOICES - 1, 256, 1024, 4096)  # These count choices of an expert.
+# These count choices of an expert. The last is a long prefill chunk's, on which expanding the experts pays best.
+ROUTED_BANDS = (7, 8, MIN_SORTED_CHOICES - 1, 256, 1024, 4096, 16384)
 
 CHAIN_BYTES = 48 << 20  # A chain reads this much of the weights, which takes several times the fixed cost of an eval.
 MEMORY_BOUND_TOKENS = 16  # With more tokens for each matrix, a call is bound by arithmetic, and its time grows.
 MOST_WEIGHTS = 1 << 26  # A larger matrix, such as the output's, is timed on its first rows.
 # The most that a block's trial holds: the copies, their scales in two dtypes, and the array that flushes the cache.
 MOST_TRIAL_BYTES = 320 << 20
+_LIVE_ACTIVATIONS = 4  # A chain may hold about this many copies of a call's x and of its result.
+_RANDOM_ROWS = 64  # A longer x repeats these, since drawing all of it would make a slice long.
 
 
 def band(stage: Stage, tokens: int) -> int:
@@ -81,7 +84,12 @@ class StageContest(Contest):
 
     def can_be_timed(self) -> bool:
         """A trial copies the whole of a stack of experts, and may expand scales for the copy."""
-        return not self.stage.expert_count or gpu_can_spare(2 * self.stage.nbytes)
+        stage = self.stage
+        if not stage.expert_count:
+            return True
+        activation_bytes = _LIVE_ACTIVATIONS * self.band * (stage.columns + stage.rows) * mx.float32.size
+        slab_bytes = MOST_LIVE_BYTES if DEQUANT.name in self.names else 0
+        return gpu_can_spare(2 * stage.nbytes + activation_bytes + slab_bytes)
 
 
 class _TrialCall(NamedTuple):
@@ -94,7 +102,8 @@ class StageTrial:
 
     def __init__(self, stage: Stage, tokens: int) -> None:
         self._tokens = tokens
-        self._x = checks.random_input(stage, tokens)
+        self._x = checks.random_input(stage, _RANDOM_ROWS)[mx.arange(tokens) % _RANDOM_ROWS]
+        mx.eval(self._x)
         rows = _timed_rows(stage)
         routings = _disjoint_routings(stage, tokens)
         call_count = _chain_length(stage, tokens, rows, calls_per_copy=len(routings))

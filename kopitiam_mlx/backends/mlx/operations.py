@@ -67,6 +67,8 @@ def plan(stage: Stage, call: CallShape, precision: mx.Dtype, lookup_kernel: slab
 
 
 def _slab_product(matrix: PackedMatrix, expert_count: int | None, lookup_kernel: slabs.RowLookup | None) -> StagePlan:
+    if expert_count and lookup_kernel:
+        return functools.partial(slabs.sorted_product, matrix, expert_count, lookup_kernel)
     if expert_count:
         return functools.partial(slabs.routed_product, matrix, expert_count)
     return functools.partial(slabs.product, matrix, lookup_kernel=lookup_kernel)

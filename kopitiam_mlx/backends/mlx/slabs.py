@@ -10,12 +10,15 @@ import mlx.core as mx
 
 from ...formats.form import Coded
 from ...support import host
+from ...support.arithmetic import ceil_div
 from .packed import MLX_GROUP_SIZE, PackedMatrix
 
 # A function with the arguments and the result of `lookup`.
 RowLookup = Callable[[PackedMatrix, mx.array, mx.Dtype], mx.array]
 
 SLAB_BYTES = 16 << 20
+# A slab of a stack has some rows of every expert, and each slab reads all of x again. So these are larger, and fewer.
+STACK_SLAB_BYTES = 64 << 20
 MATMUL_TILE_ROWS = 64  # MLX's matmul is fastest on whole tiles of this many rows.
 # `lookup` holds up to four float32 temporaries for each weight, so its slabs have fewer rows than a kernel's.
 _LOOKUP_BYTES_PER_WEIGHT = 4 * mx.float32.size
@@ -68,7 +71,7 @@ def product(matrix: PackedMatrix, x: mx.array, lookup_kernel: RowLookup | None =
     """`x @ W.T * scale` in x's dtype. x: `[..., columns]`. Any `lookup_kernel` does the work of `lookup`."""
     expand = lookup_kernel or lookup
     bytes_per_weight = x.dtype.size if lookup_kernel else _LOOKUP_BYTES_PER_WEIGHT
-    slab_rows = _rows_in_slab(matrix, bytes_per_weight)
+    slab_rows = _rows_in_slab(bytes_per_weight * matrix.padded_columns, SLAB_BYTES)
     results = []
     previous = x
     for start in range(0, matrix.rows, slab_rows):
@@ -87,7 +90,8 @@ def routed_product(matrix: PackedMatrix, expert_count: int, x: mx.array, experts
     expert_rows = matrix.rows // expert_count
     choices = experts.flatten()
     x = mx.broadcast_to(x, (*experts.shape, matrix.columns)).reshape(-1, 1, matrix.columns)
-    choices_in_slab = max(_rows_in_slab(matrix, _LOOKUP_BYTES_PER_WEIGHT) // expert_rows, 1)
+    slab_rows = _rows_in_slab(_LOOKUP_BYTES_PER_WEIGHT * matrix.padded_columns, SLAB_BYTES)
+    choices_in_slab = max(slab_rows // expert_rows, 1)
     results = []
     previous = x
     for start in range(0, len(x), choices_in_slab):
@@ -100,8 +104,41 @@ def routed_product(matrix: PackedMatrix, expert_count: int, x: mx.array, experts
     return mx.concatenate(results).reshape(*experts.shape, expert_rows)
 
 
-def _rows_in_slab(matrix: PackedMatrix, bytes_per_weight: int) -> int:
-    rows = max(SLAB_BYTES // (bytes_per_weight * matrix.padded_columns), 1)
+def sorted_product(
+    matrix: PackedMatrix, expert_count: int, lookup_kernel: RowLookup, x: mx.array, experts: mx.array
+) -> mx.array:
+    """A `routed_product` for many choices, which expands each weight once. x: `[choices, columns]`, sorted by expert.
+
+    Only the GPU knows where one expert's choices end. So a slab has the same few rows of every expert, and gives those
+    columns of every result. `mx.gather_mm` uses an M5's tensor units when it is told that the choices are sorted.
+    """
+    expert_rows = matrix.rows // expert_count
+    row_bytes = expert_count * matrix.padded_columns * x.dtype.size
+    slab_rows = min(_rows_in_slab(row_bytes, STACK_SLAB_BYTES), expert_rows)
+    command_buffers = _command_buffers_for_each(slab_rows * row_bytes)
+    first_rows = mx.arange(0, matrix.rows, expert_rows, dtype=mx.uint32)[:, None]
+    x = mx.expand_dims(x, -2)
+    results = []
+    previous = x
+    for start in range(0, expert_rows, slab_rows):
+        stop = min(start + slab_rows, expert_rows)
+        ids = (first_rows + mx.arange(start, stop, dtype=mx.uint32)).flatten()
+        for _ in range(command_buffers):
+            ids = _queued_after(ids, previous)
+        weights = lookup_kernel(matrix, ids, x.dtype).reshape(expert_count, stop - start, -1)
+        previous = mx.gather_mm(x, weights.swapaxes(1, 2), rhs_indices=experts, sorted_indices=True)
+        results.append(previous)
+    return mx.concatenate(results, axis=-1).squeeze(-2)
+
+
+def _command_buffers_for_each(slab_bytes: int) -> int:
+    """How many command buffers a slab must take up, so that those in flight hold no more than small slabs would."""
+    most_live = max(_MOST_LIVE_SLABS * SLAB_BYTES // slab_bytes, 2)
+    return ceil_div(_MOST_LIVE_SLABS - 1, most_live - 1)
+
+
+def _rows_in_slab(row_bytes: int, slab_bytes: int) -> int:
+    rows = max(slab_bytes // row_bytes, 1)
     if rows < MATMUL_TILE_ROWS:
         return rows
     return rows - rows % MATMUL_TILE_ROWS

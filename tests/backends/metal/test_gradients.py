@@ -102,7 +102,7 @@ def test_scaling_x_into_float16_does_not_spoil_the_gradient(gpu, name, size):
     assert worst_error(found, wanted) < LIMITS[mx.bfloat16]
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("matvec", 3), ("gemm", 64)])
+@pytest.mark.parametrize(("name", "tokens"), [("matvec", 3), ("gemm", 64), ("dequant", 64)])
 def test_experts_have_the_right_gradient(gpu, name, tokens):
     stacks = [random_matrix("Q4_0", (128, 64), seed) for seed in range(3)]
     ours = MetalBackend(name).experts(stacks, 2, "silu")

@@ -124,6 +124,20 @@ def test_slabs_that_metal_holds_at_once_are_bounded(monkeypatch):
     assert live() > 2 * slabs.MOST_LIVE_BYTES
 
 
+def test_slabs_of_experts_stay_within_the_same_bound(monkeypatch):
+    stacks = [random_matrix("IQ4_NL", (128 * 1024, 1024))] * 3
+    experts = MetalBackend("dequant").experts(stacks, 128, "silu")
+    chosen = mx.arange(1024, dtype=mx.uint32).reshape(-1, 2) % 128
+
+    def live():
+        macs.forget_kernels()
+        return most_live_slab_bytes(lambda x: experts(x, chosen), normal(512, 1024))
+
+    assert slabs.STACK_SLAB_BYTES <= live() <= slabs.MOST_LIVE_BYTES - slabs._ballast().nbytes
+    monkeypatch.setattr(slabs, "_command_buffers_for_each", lambda slab_bytes: 1)
+    assert live() > slabs.MOST_LIVE_BYTES
+
+
 def test_slabs_that_the_mlx_backend_holds_at_once_are_bounded():
     linear = get_backend("mlx").linear(random_matrix("Q6_K", (32768, 4096)))
     x = normal(1, 4096)
