@@ -15,6 +15,7 @@ from ..formats.activations import ACTIVATIONS
 from ..formats.matrix import QuantizedMatrix, check_input_shape
 from ..graph import markers
 from ..graph.nodes import Graph, Shape
+from ..runner.encoder import Encoder
 from ..runner.interface import Runner
 from ..support.forks import refuse_if_forked
 from .plans import plan_cache
@@ -174,6 +175,10 @@ class Backend(abc.ABC, Generic[L]):
 
         The runner can give out the hidden states after `hidden_layers`, or the final ones if that is empty.
         """
+        raise NotImplementedError
+
+    def encoder(self) -> Encoder:
+        """Make what runs a vision tower whose matrices this backend has loaded."""
         raise NotImplementedError
 
     def idle_work(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """The graph in NumPy, for one sequence. This is what each operation means, and what lowering is tested against."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "Sqrt": np.sqrt,
     "Exp": np.exp,
     "Tanh": np.tanh,
+    "Erf": np.vectorize(math.erf, otypes=[float]),
     "LogAddExp": np.logaddexp,
     "Rsqrt": lambda x: 1 / np.sqrt(x),
     "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),

@@ -62,6 +62,11 @@ def recording() -> Iterator[Recording]:
         _recording.reset(token)
 
 
+def current_recording() -> Recording:
+    """The recording of the trace that this thread is making."""
+    return _recording.get()
+
+
 def is_tracing() -> bool:
     """Whether a module should leave a marker instead of working."""
     return _recording.get(None) is not None

@@ -1,6 +1,7 @@
 """Translating the primitives that MLX exports into the graph's nodes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ import numpy as np
 
 from .interpreter import FUNCTIONS, constant_value
 from .markers import Marker, Recording
-from .nodes import VIEWS, Graph, Node, Shape, UnlowerableError
+from .nodes import VIEWS, Node, Shape, UnlowerableError
 from .rewriting import elementwise, reduced
 
 ExportRecord = dict[str, Any]  # what `mx.export_function` passes to its callback
@@ -36,15 +37,18 @@ class _ExportedArray(NamedTuple):
         return mx.issubdtype(self.dtype, mx.floating)
 
 
-def read_export(records: list[ExportRecord], recording: Recording) -> Graph:
-    """The graph of an exported function, which takes a token's id and its position, and gives logits."""
+class Translation(NamedTuple):
+    """The nodes of an exported function's results."""
+
+    outputs: list[Node]
+    layer_outputs: tuple[Node, ...]
+
+
+def translated(records: list[ExportRecord], recording: Recording, arguments: Sequence[Node]) -> Translation:
+    """Translate an exported function, whose arguments these nodes stand for."""
     header: dict[str, Any] = {record["type"]: record.get(record["type"]) for record in records}
-    token, position = (_ExportedArray(*fields) for fields in header["inputs"])
     translator = _Translator(recording)
-    nodes = {
-        token.name: Node("token", (), token.shape, dtype="uint32"),
-        position.name: Node("position", (), (), dtype="int32"),
-    }
+    nodes = {_ExportedArray(*fields).name: node for fields, node in zip(header["inputs"], arguments, strict=True)}
     for name, values in header["constants"]:
         nodes[name] = translator.constant(np.array(values.astype(mx.float32)), _name_of(values.dtype))
     for record in records:
@@ -53,8 +57,8 @@ def read_export(records: list[ExportRecord], recording: Recording) -> Graph:
             outputs = [_ExportedArray(*fields) for fields in record["outputs"]]
             results = translator.translate(record["name"], inputs, record["arguments"], outputs)
             nodes.update(zip((output.name for output in outputs), results, strict=True))
-    logits = _ExportedArray(*header["outputs"][0])
-    return Graph(nodes[logits.name], tuple(translator.layer_outputs))
+    results = [nodes[_ExportedArray(*fields).name] for fields in header["outputs"]]
+    return Translation(results, tuple(translator.layer_outputs))
 
 
 def _name_of(dtype: mx.Dtype) -> str:

@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from . import markers
-from .nodes import Attention, Graph, Shape, UnlowerableError
-from .primitives import IDENTITIES, RESHAPES, ExportRecord, read_export
+from .nodes import Attention, Graph, Node, Shape, UnlowerableError
+from .primitives import IDENTITIES, RESHAPES, ExportRecord, translated
 
 Forward = Callable[[mx.array, list[Any]], mx.array]  # from ids and a cache for each layer to logits
 
@@ -23,14 +23,15 @@ def trace(forward: Forward, is_recurrent: Sequence[bool], is_modified: bool = Fa
     A model that a user has modified may mix tokens in some way of its own, so it is also traced on several.
     """
     export = _exported(forward, is_recurrent, (1, 1))
-    graph = read_export(export.records, export.recording)
+    arguments = [Node("token", (), (1, 1), dtype="uint32"), Node("position", (), (), dtype="int32")]
+    translation = translated(export.records, export.recording, arguments)
     if is_modified:
         for_one = _arithmetic_of(export)
         for_several = _arithmetic_of(_exported(forward, is_recurrent, (2, 3)))
         if for_one != for_several:
             differing = (several for one, several in zip(for_one, for_several, strict=False) if one != several)
             raise UnlowerableError(f"{next(differing, 'a step')} across tokens")
-    return graph
+    return Graph(translation.outputs[0], translation.layer_outputs)
 
 
 @contextlib.contextmanager
@@ -49,19 +50,15 @@ def replaced(owner: Any, name: str, while_tracing: Callable[..., Any]) -> Iterat
         setattr(owner, name, original)
 
 
-class _Export(NamedTuple):
+class Export(NamedTuple):
+    """MLX's primitives for one call, and the markers among them."""
+
     records: list[ExportRecord]
     recording: markers.Recording
 
 
-def _exported(forward: Forward, is_recurrent: Sequence[bool], ids_shape: Shape) -> _Export:
-    def call(ids: mx.array, position: mx.array) -> mx.array:
-        caches = [
-            _TracedStates(layer, recording) if has_states else _TracedKvCache(layer, position)
-            for layer, has_states in enumerate(is_recurrent)
-        ]
-        return forward(ids, caches)
-
+def exported_call(function: Callable[..., Any], arguments: Sequence[mx.array]) -> Export:
+    """Export a call in which modules leave markers."""
     records: list[ExportRecord] = []
     with (
         _patching,
@@ -69,18 +66,30 @@ def _exported(forward: Forward, is_recurrent: Sequence[bool], ids_shape: Shape) 
         replaced(mx.fast, "rms_norm", _rms_norm),
         markers.recording() as recording,
     ):
-        try:
-            mx.export_function(records.append, call, mx.zeros(ids_shape, mx.uint32), mx.array(0))
-        except UnlowerableError:
-            raise
-        except Exception as error:  # A user's module may do anything, such as look at its input's values.
-            raise UnlowerableError(f"a step that can't be traced ({type(error).__name__}: {error})") from error
-    if recording.unexplained_state_writes:  # It would trace cleanly, and then treat every token as the first.
+        mx.export_function(records.append, function, *arguments)
+    return Export(records, recording)
+
+
+def _exported(forward: Forward, is_recurrent: Sequence[bool], ids_shape: Shape) -> Export:
+    def call(ids: mx.array, position: mx.array) -> mx.array:
+        caches = [
+            _TracedStates(layer, markers.current_recording()) if has_states else _TracedKvCache(layer, position)
+            for layer, has_states in enumerate(is_recurrent)
+        ]
+        return forward(ids, caches)
+
+    try:
+        export = exported_call(call, [mx.zeros(ids_shape, mx.uint32), mx.array(0)])
+    except UnlowerableError:
+        raise
+    except Exception as error:  # A user's module may do anything, such as look at its input's values.
+        raise UnlowerableError(f"a step that can't be traced ({type(error).__name__}: {error})") from error
+    if export.recording.unexplained_state_writes:  # It would trace cleanly, and then treat every token as the first.
         raise UnlowerableError("a recurrent layer of an unknown kind")
-    return _Export(records, recording)
+    return export
 
 
-def _arithmetic_of(export: _Export) -> list[str]:
+def _arithmetic_of(export: Export) -> list[str]:
     ignored = (*RESHAPES, *IDENTITIES, "AsType", "Broadcast", "Transpose")
     names = (record["name"] for record in export.records if record["type"] == "primitive")
     return [name for name in names if name not in ignored]

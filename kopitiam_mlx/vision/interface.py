@@ -10,6 +10,7 @@ from ..errors import InputError
 
 MAX_IMAGE_BYTES = 32 << 20
 MAX_IMAGE_PIXELS = 64 << 20  # A phone's largest usual photograph has 48 to 50 million.
+MAX_IMAGE_SIDE = 65_535  # JPEG's and GIF's own limit. Resizing takes memory in proportion to a side.
 
 
 class ImageError(InputError):
@@ -27,6 +28,9 @@ class Grid(NamedTuple):
         return self.height * self.width
 
 
+ImageLayout = tuple[str | Grid, ...]
+
+
 @dataclass(frozen=True)
 class CheckedImage:
     """An image that is within the limits, going by its header. Its pixels haven't been decoded."""
@@ -35,7 +39,7 @@ class CheckedImage:
     digest: bytes  # SHA-256 of all that its rows depend on: the bytes, the layout and the projector
     width: int  # in pixels, once it is upright
     height: int
-    layout: tuple[str | Grid, ...]  # what stands for it in a prompt: texts with special tokens, and runs of rows
+    layout: ImageLayout  # what stands for it in a prompt: texts with special tokens, and runs of rows
 
     @property
     def grids(self) -> list[Grid]:

@@ -48,6 +48,7 @@ ROW_FUNCTIONS = {
     "roots": lambda x: mx.sqrt(mx.abs(x)) + mx.rsqrt(mx.abs(x) + 1),
     "curves": lambda x: mx.sigmoid(30 * x) + mx.tanh(20 * x) * mx.exp(x),
     "tanh near zero": lambda x: mx.tanh(x * 1e-3),
+    "the error function": lambda x: mx.erf(20 * x),
     "softplus": lambda x: mx.logaddexp(100 * x, 0),
     "powers": lambda x: x**3 + x**2,
     "ranks in rows": lambda x: mx.take_along_axis(heads(x), mx.argsort(heads(x))[..., :3], -1),

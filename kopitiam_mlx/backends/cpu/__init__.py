@@ -11,6 +11,7 @@ from ...graph import markers
 from ...graph.nodes import Graph, Node
 from ..base import Backend, Linear, Planner, RoutedOperation, Weight, always, check_ids, dtype_name
 from . import instruction_sets, prefetching
+from .encoder import CpuEncoder
 from .kernels.heads import quantized_head_bytes
 from .linear import BULK_FROM, PanelMatrix
 from .lowering import LoweredModel
@@ -90,6 +91,9 @@ class CpuBackend(Backend[CpuLinear]):
 
     def lower(self, graph: Graph, cache_dtype: mx.Dtype, hidden_layers: Sequence[int] = ()) -> CpuRunner:
         return CpuRunner(LoweredModel(graph, dtype_name(cache_dtype), hidden_layers))
+
+    def encoder(self) -> CpuEncoder:
+        return CpuEncoder()
 
     def quantized_head_bytes(self, size: int) -> Sequence[int]:
         return quantized_head_bytes(size)

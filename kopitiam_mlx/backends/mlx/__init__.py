@@ -15,6 +15,7 @@ from ...support import host
 from ..base import Backend, Linear, Operation, Planner, RoutedOperation, Weight, called_in_turn
 from ..plans import PLANS_KEPT, plan_cache
 from . import operations, quantized, recurrence, slabs
+from .encoder import MlxEncoder
 from .packed import PackedMatrix, affine_bytes, is_expanded_in_slabs
 from .runner import MlxRunner
 from .stage import MIN_SORTED_CHOICES, CallShape, PlanBuilder, Stage, StagePlan, StagePlanner
@@ -130,6 +131,9 @@ class MlxBackend(Backend[MlxLinear]):
 
     def lower(self, graph: Graph, cache_dtype: mx.Dtype, hidden_layers: Sequence[int] = ()) -> Runner:
         return MlxRunner(graph, cache_dtype, hidden_layers, self.recurrence, self.idle_work)
+
+    def encoder(self) -> MlxEncoder:
+        return MlxEncoder(self.holds_scores)
 
     def product_planner(self, matrix: PackedMatrix, differentiable: bool) -> Planner:
         """A planner for `x @ W.T * scale + bias`."""

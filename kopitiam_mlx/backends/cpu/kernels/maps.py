@@ -34,6 +34,16 @@ def tanh(x: Value) -> Value:
     return is_small.where(series, _sigmoid(x * 2.0) * 2.0 - 1.0)
 
 
+def _erf(x: Value) -> Value:
+    """The error function, within 2e-7 before rounding, by formula 7.1.26 of Abramowitz and Stegun."""
+    ratio = 1.0 / abs(x).fma(0.3275911, 1.0)
+    series = ratio * 1.061405429
+    for coefficient in (-1.453152027, 1.421413741, -0.284496736, 0.254829592):
+        series = (series + coefficient) * ratio
+    magnitude = 1.0 - series * exp(-x * x)
+    return (x < 0.0).where(-magnitude, magnitude)
+
+
 def _log_add_exp(a: Value, b: Value) -> Value:
     """`max(a, b) + log(1 + t)`, where `t = exp(-|a - b|)`.
 
@@ -71,6 +81,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "Exp": _exp,
     "Sigmoid": _sigmoid,
     "Tanh": tanh,
+    "Erf": _erf,
     "LogAddExp": _log_add_exp,
 }
 # Each reduction's identity, and how it combines two values.

@@ -1,0 +1,111 @@
+"""Attention with no mask and no cache, as among an image's patches.
+
+As in `attention.py`, each query of a task has one lane of a vector, and the task goes through the keys in blocks.
+Here they are float32 and contiguous already, so they are read in place.
+"""
+
+from typing import NamedTuple
+
+from ....jit.compiler import Float
+from ....jit.vectors import F32, Address, Code, Value, Variable, exp
+from ..instruction_sets import InstructionSet
+from .attention import MASKED, softmax_weight
+
+_KEY_BLOCK = 64  # A block's keys and scores then stay in the first level of the CPU's cache.
+
+
+class FullAttentionSpec(NamedTuple):
+    """What `attend_to_all` is compiled for."""
+
+    isa: InstructionSet
+    head_size: int  # a multiple of 8
+
+    @property
+    def lanes(self) -> int:
+        """The number of queries in a task."""
+        return self.isa.panel_rows
+
+    @property
+    def sums(self) -> int:
+        """The number of accumulators. Each takes two registers, and together they fill half of them."""
+        return self.isa.registers // 4
+
+
+def attend_to_all(
+    code: Code,
+    spec: FullAttentionSpec,
+    task: Value,
+    thread: Value,
+    *,
+    first_task: Value,
+    queries: Address,
+    keys: Address,
+    values: Address,
+    out: Address,
+    heads: Value,
+    length: Value,
+    scale: Float,
+) -> None:
+    """Attend for some queries of one head.
+
+    queries, keys, values: `[heads, length, size]`. out: `[length, heads, size]`.
+    """
+    lanes = spec.lanes
+    size = spec.head_size
+    head_tasks = (length + lanes - 1) // lanes
+    head = (first_task + task) // head_tasks
+    first_query = (first_task + task) % head_tasks * lanes
+
+    def row_of(array: Address, index: Value) -> Address:
+        """Past the end, the last row repeats. That changes no maximum, and nothing else uses its results."""
+        return array + (head * length + index.at_most(length - 1)) * (4 * size)
+
+    own_queries = code.stack(4 * size * lanes)  # `[size, lanes]`, like the totals
+    totals = code.stack(4 * size * lanes)
+    scores = code.stack(4 * _KEY_BLOCK * lanes)
+    with code.range(lanes) as lane, code.range(size) as dim:
+        own_queries.store_at(dim * lanes + lane, row_of(queries, first_query + lane).load_at(dim, F32) * scale)
+        totals.store_at(dim * lanes + lane, code.constant(0, F32))
+
+    peak = code.variable(code.constant(MASKED, F32, lanes))
+    total_weight = code.zeros(lanes)
+    with code.range(length, step=_KEY_BLOCK) as block:
+        key_count = (length - block).at_most(_KEY_BLOCK)
+        earlier_peak = peak.value
+        with code.range(key_count, step=spec.sums) as key:
+            sums = [code.zeros(lanes) for _ in range(spec.sums)]
+            key_rows = [row_of(keys, block + key + index) for index in range(spec.sums)]
+            _add_products(sums, own_queries, code.integer(size), key_rows, stride=1)
+            for index, score in enumerate(sums):
+                scores.store_at((key + index) * lanes, score.value)
+                peak.value = peak.value.at_least(score.value)
+
+        rescale = exp(earlier_peak - peak.value)
+        total_weight.value *= rescale
+        with code.range(key_count) as key:
+            weight = softmax_weight(scores.load_at(key * lanes, F32, lanes), peak.value)
+            scores.store_at(key * lanes, weight)
+            total_weight.value += weight
+
+        with code.range(size, step=spec.sums) as first_dim:
+            dims = [first_dim + index for index in range(spec.sums)]
+            sums = [code.variable(totals.load_at(dim * lanes, F32, lanes) * rescale) for dim in dims]
+            _add_products(sums, scores, key_count, [row_of(values, block) + 4 * dim for dim in dims], stride=size)
+            for dim, total in zip(dims, sums, strict=True):
+                totals.store_at(dim * lanes, total.value)
+
+    inverse_weight = 1.0 / total_weight.value
+    with code.range((length - first_query).at_most(lanes)) as lane:
+        factor = inverse_weight.lane(lane)
+        target = out + ((first_query + lane) * heads + head) * (4 * size)
+        with code.range(size) as dim:
+            target.store_at(dim, totals.load_at(dim * lanes + lane, F32) * factor)
+
+
+def _add_products(sums: list[Variable], vectors: Address, count: Value, scalars: list[Address], stride: int) -> None:
+    """`sums[i] += vectors[j] * scalars[i][j * stride]`, for each j up to `count`."""
+    lanes = sums[0].value.lanes
+    with vectors.code.range(count) as term:
+        vector = vectors.load_at(term * lanes, F32, lanes)
+        for total, own_scalars in zip(sums, scalars, strict=True):
+            total.value = vector.fma(own_scalars.load_at(term * stride, F32), total.value)
