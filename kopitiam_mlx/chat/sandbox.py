@@ -54,6 +54,12 @@ def render(source: str, variables: dict[str, Any]) -> str:
     return answer["text"]
 
 
+def start_worker_early() -> None:
+    """Have a worker start while the caller does something else, so that the first rendering needn't wait for it."""
+    if not _idle_workers:
+        _idle_workers.append(_start_worker())
+
+
 def _answer(question: bytes, seconds: int) -> dict[str, str]:
     for attempt in range(_ATTEMPTS):
         # Whatever killed one worker may be killing the idle ones too.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ..errors import InputError
 from ..runner.cache_types import CacheType
+from ..support.collector import collecting_rarely, skip_collection_at_exit
 from ..support.text import counted, printable
 from ..support.threads import set_threads
 from . import options
@@ -57,17 +58,21 @@ def add_arguments(parser: argparse.ArgumentParser, default_temperature: str) -> 
     add("--seed", type=options.between(0, 2**64 - 1), metavar="N")
 
 
+@collecting_rarely()
 def start_engine(arguments: argparse.Namespace, **settings: Any) -> "Engine":
     """Load the model and any draft model, and start an engine. `settings` are more arguments for it."""
-    from ..models import load
+    from ..chat.sandbox import start_worker_early
+    from ..models import load_for_engine
 
+    skip_collection_at_exit()
+    start_worker_early()
     set_threads(arguments.threads)
     loading = {"dtype": arguments.dtype, "backend": arguments.backend, "wire": arguments.wire}
-    model, tokenizer = load(arguments.model, context=arguments.context, memory=arguments.memory, **loading)
+    model, tokenizer = load_for_engine(arguments.model, context=arguments.context, memory=arguments.memory, **loading)
     draft = None
     if arguments.draft and arguments.speculate:
         memory_left = arguments.memory and arguments.memory - model.runtime.footprint.weight_bytes
-        draft = load(arguments.draft, memory=memory_left, **loading)
+        draft = load_for_engine(arguments.draft, memory=memory_left, **loading)
     from ..engine.engine import Engine
 
     return Engine(

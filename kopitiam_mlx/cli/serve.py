@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 
 from ..errors import InputError, require_extra
+from ..support.open_files import raise_open_file_limit
 from ..support.text import byte_size, printable
 from . import options, replying
 
@@ -60,6 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     key = os.environ.get("KOPITIAM_API_KEY") if arguments.api_key is None else arguments.api_key
     if key == "":
         raise InputError("the API key is empty")
+    raise_open_file_limit()
     name = printable(Path(arguments.model).name.removesuffix(".gguf"))
     with (
         listen(arguments.host, arguments.port) as listener,

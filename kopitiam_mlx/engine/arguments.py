@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from ..chat.parsing import Call
 from ..errors import InputError
 from ..files.model import ModelPath
-from ..models import load
-from ..models.interface import Model, Tokenizer
+from ..models import load_for_engine
+from ..models.interface import EngineTokenizer, Model
 from ..support.sizes import Size, optional_bytes
 from .disk.folder import CacheFolder
 from .reply import Reply, as_tool_call
 
-ModelSource = tuple[Model, Tokenizer] | ModelPath  # the result of `km.load`, or what it takes
+ModelSource = tuple[Model, EngineTokenizer] | ModelPath  # the result of `km.load`, or what it takes
 DEFAULT_CACHE_DISK = 16 << 30
 _LEAST_SHARED_VOCABULARY = 0.99  # Models of one family may differ in their padding and in a few special tokens.
 
@@ -23,15 +23,15 @@ class LoadedModel(NamedTuple):
     """What `km.load` gives."""
 
     model: Model
-    tokenizer: Tokenizer
+    tokenizer: EngineTokenizer
 
 
 def loaded_model(source: Any, name: str, **loading: Any) -> LoadedModel:
     """The model and tokenizer for an argument of this name. A path is loaded, with these arguments for `km.load`."""
     if isinstance(source, str | os.PathLike):
-        return LoadedModel(*load(source, **loading))
+        return LoadedModel(*load_for_engine(source, **loading))
     match source:
-        case (model, tokenizer) if hasattr(model, "runtime") and hasattr(tokenizer, "detokenizer"):
+        case (model, tokenizer) if hasattr(model, "runtime") and hasattr(tokenizer, "vocabulary"):
             return LoadedModel(model, tokenizer)
     parts = source if isinstance(source, tuple) else [source]
     found = " and ".join(type(part).__name__ for part in parts)
@@ -42,8 +42,8 @@ def loaded_draft(source: object, target: LoadedModel) -> Model:
     """A draft model that suits the target. A path is loaded onto the target's backend."""
     runtime = target.model.runtime
     draft = loaded_model(source, "draft", backend=runtime.backend.name, wire=runtime.is_wired)
-    ours = target.tokenizer.detokenizer.vocabulary
-    theirs = draft.tokenizer.detokenizer.vocabulary
+    ours = target.tokenizer.vocabulary
+    theirs = draft.tokenizer.vocabulary
     shared = sum(map(operator.eq, ours.tokens, theirs.tokens))
     if shared < _LEAST_SHARED_VOCABULARY * max(len(ours.tokens), len(theirs.tokens)):
         raise InputError(f"the draft model {theirs.file.name} has another vocabulary than {ours.file.name}")

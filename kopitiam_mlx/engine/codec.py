@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gguf import TokenType
 
 from ..errors import ContextError, InputError
-from ..models.interface import Tokenizer
+from ..models.interface import EngineTokenizer
 from ..models.text.vocabulary import SILENT, Vocabulary
 
 if TYPE_CHECKING:
@@ -47,8 +47,8 @@ class Located(NamedTuple):
 class Codec:
     """What the engine needs of a tokenizer. A reply shows a control token only if it is a part of the `markers`."""
 
-    def __init__(self, tokenizer: Tokenizer, markers: str) -> None:
-        self.vocabulary = tokenizer.detokenizer.vocabulary
+    def __init__(self, tokenizer: EngineTokenizer, markers: str) -> None:
+        self.vocabulary = tokenizer.vocabulary
         self.endings = frozenset(tokenizer.eos_token_ids)
         self.control_tokens = _control_tokens(self.vocabulary)
         self._backend = tokenizer.backend_tokenizer

@@ -12,7 +12,7 @@ import numpy as np
 from ..chat.messages import Chat
 from ..errors import InputError
 from ..models.draft_layer import draft_layer_of
-from ..models.interface import Model, Tokenizer
+from ..models.interface import EngineTokenizer, Model
 from ..models.running.layer_runner import LayerRunner
 from ..runner.cache_types import CacheType, cache_type_named
 from ..support.sizes import Size, optional_bytes
@@ -49,7 +49,7 @@ class Engine:
     def __init__(
         self,
         model: Model | ModelSource,
-        tokenizer: Tokenizer | None = None,
+        tokenizer: EngineTokenizer | None = None,
         *,
         defaults: ReplyOptions | None = None,
         parallel: int = PARALLEL,
@@ -73,7 +73,7 @@ class Engine:
             cache_type=cache_type_named(cache_type),
         )
         loaded = loaded_model(model if tokenizer is None else (model, tokenizer), "the model", memory=memory)
-        file = loaded.tokenizer.detokenizer.vocabulary.file
+        file = loaded.tokenizer.vocabulary.file
         self.defaults = file_defaults(file) if defaults is None else known_options(defaults, OPTION_NAMES)
         options_from(self.defaults)  # A wrong default is refused now, and not in every request.
         self.metrics = Metrics()

@@ -6,7 +6,7 @@ from ..chat.messages import Chat
 from ..chat.syntaxes import syntax_of
 from ..chat.templates import CHATML, Prompt, Template
 from ..files.model import ModelFile
-from ..models.interface import Tokenizer
+from ..models.interface import EngineTokenizer
 from .codec import Codec
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
@@ -23,8 +23,8 @@ class ChatPrompt(NamedTuple):
 class Prompter:
     """Renders and tokenizes chats for one model, from any thread."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        sources = _named_templates(tokenizer.detokenizer.vocabulary.file)
+    def __init__(self, tokenizer: EngineTokenizer) -> None:
+        sources = _named_templates(tokenizer.vocabulary.file)
         default = tokenizer.chat_template or sources.get("default") or next(iter(sources.values()), None)
         self.has_template = bool(default)
         sources["default"] = default or CHATML

@@ -10,7 +10,7 @@ from ..chat.notation import Syntax
 from ..chat.parsing import AnswerRule, Parser
 from ..chat.templates import Prompt
 from ..errors import InputError
-from ..models.interface import Model, Tokenizer
+from ..models.interface import EngineTokenizer, Model
 from .constraints import Constraint, GrammarCompiler
 from .decoding import Decoder, ReasoningBudget
 from .guiding import CallGuide
@@ -73,8 +73,8 @@ class _TokenizedPrompt(NamedTuple):
 class Preparer:
     """Turns requests into jobs for one model, from any thread."""
 
-    def __init__(self, tokenizer: Tokenizer, traits: ModelTraits) -> None:
-        self.file = tokenizer.detokenizer.vocabulary.file
+    def __init__(self, tokenizer: EngineTokenizer, traits: ModelTraits) -> None:
+        self.file = tokenizer.vocabulary.file
         self.traits = traits
         self.prompter = Prompter(tokenizer)
         self.codec = self.prompter.codec

@@ -4,8 +4,12 @@ import mlx.core as mx
 
 from ..errors import InputError, require_extra
 from ..files.model import ModelPath, open_model
+from ..support.background import meanwhile
 from ..support.sizes import Size, optional_bytes
-from .interface import Model, Tokenizer
+from .importing import import_models_alone, import_transformers
+from .interface import EngineTokenizer, Model, Tokenizer
+
+import_models_alone()  # Every module here is imported after this one.
 
 
 def load(
@@ -25,6 +29,26 @@ def load(
       has, is refused before its weights are read.
     - `wire=False` lets macOS page the weights out.
     """
+    require_extra("mlx_lm", "llm", "running a whole model")
+    with meanwhile(import_transformers):
+        model, tokenizer = load_for_engine(
+            path, dtype=dtype, backend=backend, context=context, memory=memory, wire=wire
+        )
+    from .for_mlx_lm.tokenizer import wrapped_for_mlx_lm
+
+    return model, wrapped_for_mlx_lm(tokenizer)
+
+
+def load_for_engine(
+    path: ModelPath,
+    *,
+    dtype: mx.Dtype | str | None = None,
+    backend: str = "auto",
+    context: int | None = None,
+    memory: Size | None = None,
+    wire: bool = True,
+) -> tuple[Model, EngineTokenizer]:
+    """Like `load`, but the tokenizer has only what the engine needs, which saves importing transformers."""
     if not isinstance(context, int | None):
         raise InputError(f"context must be a whole number of tokens, not {context!r}")
     budget = optional_bytes(memory, "memory")
@@ -36,12 +60,14 @@ def load(
     file = open_model(path)
     description = describe(file, dtype, context)
     tokenizer = build_tokenizer(file, description.vocabulary)
-    return build_model(description, backend, memory=budget, wire=wire), tokenizer
+    with file.held_open():
+        return build_model(description, backend, memory=budget, wire=wire), tokenizer
 
 
 def load_tokenizer(path: ModelPath) -> Tokenizer:
     """The tokenizer of a GGUF model, or of a file that holds only a vocabulary."""
     require_extra("mlx_lm", "llm", "loading a tokenizer")
+    from .for_mlx_lm.tokenizer import wrapped_for_mlx_lm
     from .text.tokenizer import build_tokenizer
 
-    return build_tokenizer(open_model(path))
+    return wrapped_for_mlx_lm(build_tokenizer(open_model(path)))

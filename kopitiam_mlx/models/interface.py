@@ -9,8 +9,9 @@ if TYPE_CHECKING:
     import tokenizers
 
     from .describing.description import Description
+    from .for_mlx_lm.streaming import Detokenizer
     from .running.runtime import Runtime
-    from .text.streaming import Detokenizer
+    from .text.vocabulary import Vocabulary
 
 
 class Model(Protocol):
@@ -46,7 +47,35 @@ class Model(Protocol):
         """The call that a trace records."""
 
 
-class Tokenizer(Protocol):
+class EngineTokenizer(Protocol):
+    """All that the engine needs of a tokenizer."""
+
+    @property
+    def vocabulary(self) -> "Vocabulary":
+        """The file's tokens."""
+
+    @property
+    def backend_tokenizer(self) -> "tokenizers.Tokenizer":
+        """The `tokenizers` library's object, which does the encoding."""
+
+    @property
+    def chat_template(self) -> str | None:
+        """The source of the default template, in Jinja."""
+
+    @property
+    def bos_token(self) -> str | None:
+        """The spelling of the token that starts a text."""
+
+    @property
+    def eos_token(self) -> str | None:
+        """The spelling of the token that ends a text."""
+
+    @property
+    def eos_token_ids(self) -> Collection[int]:
+        """The tokens that end a reply."""
+
+
+class Tokenizer(EngineTokenizer, Protocol):
     """mlx-lm's `TokenizerWrapper`, for a file's vocabulary."""
 
     chat_template: str | None
@@ -54,16 +83,8 @@ class Tokenizer(Protocol):
     eos_token: str | None
 
     @property
-    def eos_token_ids(self) -> Collection[int]:
-        """The tokens that end a reply."""
-
-    @property
     def detokenizer(self) -> "Detokenizer":
-        """A new detokenizer, which turns a stream of tokens into text and has the file's `vocabulary`."""
-
-    @property
-    def backend_tokenizer(self) -> "tokenizers.Tokenizer":
-        """The `tokenizers` library's object, which does the encoding."""
+        """A new detokenizer, which turns a stream of tokens into text."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of a text. `add_special_tokens` adds BOS or EOS if the model wants them."""

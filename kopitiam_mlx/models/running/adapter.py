@@ -7,7 +7,6 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm import tokenizer_utils
 from mlx_lm.models import gated_delta, ssm
 
 from ...graph import markers, tracing
@@ -51,11 +50,6 @@ def adapted(model_class: Any) -> type:
             return [*super().layers, *self.runtime.extra_layers]
 
     return AdaptedModel
-
-
-def tool_parser_name(tokenizer: Any) -> str | None:
-    """The module of `mlx_lm.tool_parsers` that suits a transformers tokenizer's chat template, if any does."""
-    return tokenizer_utils._infer_tool_parser(tokenizer)
 
 
 class _WithoutTrunk:

@@ -1,22 +1,16 @@
-"""Making mlx-lm's tokenizer from a file's vocabulary."""
+"""Making a tokenizer from a file's vocabulary."""
 
-import importlib
 import re
 import warnings
-from typing import Any
+from dataclasses import dataclass
 
 import gguf
 import tokenizers
 from gguf import TokenType
-from mlx_lm import tokenizer_utils
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
 
 from ...files.model import ModelFile
-from ..interface import Tokenizer
-from ..running.adapter import tool_parser_name
 from .splitting import SPLITTINGS, Splitting
-from .streaming import Detokenizer
 from .vocabulary import BYTE_LEVEL_BPE, GEMMA4_BPE, SENTENCEPIECE, SPACE, Vocabulary
 
 MAX_MERGED_LENGTH = 512  # Real tokens are far shorter, and trying every split costs the square of the length.
@@ -25,28 +19,30 @@ _SENTENCEPIECE_EOS_ID = 2
 _PHI3_KEEPS_SPACES_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
-def build_tokenizer(file: ModelFile, embedding_rows: int | None = None) -> Tokenizer:
+@dataclass(frozen=True)
+class FileTokenizer:
+    """An `EngineTokenizer` and no more, which needs neither mlx-lm nor transformers."""
+
+    vocabulary: Vocabulary
+    backend_tokenizer: tokenizers.Tokenizer
+    chat_template: str | None
+    bos_token: str | None
+    eos_token: str | None
+
+    @property
+    def eos_token_ids(self) -> set[int]:
+        named = {self.vocabulary.ids[self.eos_token]} if self.eos_token else set()
+        return self.vocabulary.endings | named
+
+
+def build_tokenizer(file: ModelFile, embedding_rows: int | None = None) -> FileTokenizer:
     """The file's tokenizer. With `embedding_rows`, a vocabulary of any other size is refused."""
     vocabulary = Vocabulary(file)
     if embedding_rows not in (None, len(vocabulary.tokens)):
         raise file.error(
             f"the vocabulary has {len(vocabulary.tokens):,} tokens, but the embedding has {embedding_rows:,}"
         )
-    fast = _transformers_tokenizer(vocabulary)
-    detokenizer = Detokenizer(vocabulary)
-    wrapper = tokenizer_utils.TokenizerWrapper(fast, lambda _: detokenizer, vocabulary.endings, **_tool_calling(fast))
-    detokenizer.tool_call_start = wrapper.tool_call_start
-    detokenizer.tool_call_end = wrapper.tool_call_end
-    markers = (wrapper.think_start, wrapper.think_end, wrapper.tool_call_start, wrapper.tool_call_end)
-    detokenizer.markers = [marker for marker in markers if marker]
-    return wrapper
-
-
-def _transformers_tokenizer(vocabulary: Vocabulary) -> PreTrainedTokenizerFast:
-    # transformers copies the tokenizer that it is given, so it gets an empty one, and we fill the copy.
-    empty = tokenizers.Tokenizer(models.BPE())
-    fast = PreTrainedTokenizerFast(tokenizer_object=empty, clean_up_tokenization_spaces=False)
-    tokenizer = fast.backend_tokenizer
+    tokenizer = tokenizers.Tokenizer(models.BPE())
     if vocabulary.model == BYTE_LEVEL_BPE:
         splitting = _splitting_of(vocabulary)
         _use_byte_level_bpe(tokenizer, vocabulary, splitting)
@@ -65,11 +61,7 @@ def _transformers_tokenizer(vocabulary: Vocabulary) -> PreTrainedTokenizerFast:
     first_token = bos if adds_bos else None
     last_token = eos if adds_eos else None
     tokenizer.post_processor = _wrapping_in(vocabulary, first_token, last_token)
-
-    fast.bos_token = bos
-    fast.eos_token = eos
-    fast.chat_template = _chat_template(vocabulary.file, first_token)
-    return fast
+    return FileTokenizer(vocabulary, tokenizer, _chat_template(file, first_token), bos, eos)
 
 
 # Byte-level BPE.
@@ -182,16 +174,3 @@ def _chat_template(file: ModelFile, bos: str | None) -> str | None:
     if template and bos and "bos_token" not in template and bos not in template:
         return "{{ bos_token }}" + template
     return template or None
-
-
-def _tool_calling(tokenizer: PreTrainedTokenizerFast) -> dict[str, Any]:
-    """The arguments that give `TokenizerWrapper` mlx-lm's own parser for this template's tool calls, if it has one."""
-    name = tool_parser_name(tokenizer)
-    if name is None:
-        return {}
-    parser = importlib.import_module(f"mlx_lm.tool_parsers.{name}")
-    return {
-        "tool_parser": parser.parse_tool_call,
-        "tool_call_start": parser.tool_call_start,
-        "tool_call_end": parser.tool_call_end,
-    }

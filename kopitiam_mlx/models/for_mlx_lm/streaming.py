@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gguf import TokenType
 from mlx_lm.tokenizer_utils import StreamingDetokenizer
 
-from .vocabulary import SILENT, Vocabulary
+from ..text.vocabulary import SILENT, Vocabulary
 
 
 class Detokenizer(StreamingDetokenizer):
