@@ -76,14 +76,14 @@ def our_server(stack, path, backend="cpu", access=None, parallel=32, **settings)
     return Clients(listener.getsockname()[1], stack, service)
 
 
-def llama_server(stack, path):
+def llama_server(stack, path, *options):
     """Run llama-server on a model until the ExitStack closes, and return its clients."""
     program = shutil.which(os.environ.get("LLAMA_SERVER", "llama-server"))
     if not program:
         pytest.skip("llama-server isn't on PATH, or named by LLAMA_SERVER")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [program, "-m", path, "--port", str(port), "--parallel", "4", "--kv-unified", "--offline"]
+    command = [program, "-m", path, "--port", str(port), "--parallel", "4", "--kv-unified", "--offline", *options]
     process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
     stack.callback(process.kill)
     clients = Clients(port, stack)
