@@ -15,6 +15,12 @@ from ..helpers.builders import normal, worst_error
 PAST = 21
 
 
+def seen_by(setting, position):
+    window = setting.window or position + 1
+    count = position % window + 1 if setting.is_chunked else window
+    return slice(position + 1 - count, position + 1)
+
+
 @pytest.mark.parametrize(
     ("setting", "heads", "count", "runs"),
     [
@@ -43,6 +49,7 @@ def test_queries_go_in_runs_that_need_no_array_mask(monkeypatch, setting, heads,
     assert found_runs == runs
 
     for token in range(count):
-        arrays = queries[:, :, token : token + 1], keys[:, :, : PAST + token + 1], values[:, :, : PAST + token + 1]
+        seen = seen_by(setting, PAST + token)
+        arrays = queries[:, :, token : token + 1], keys[:, :, seen], values[:, :, seen]
         wanted = attend(setting, *(np.array(array, np.float64) for array in arrays))
         assert worst_error(found[0, :, token], wanted[0, :, 0]) < 1e-5
