@@ -54,6 +54,10 @@ class InstructionSet:
         """The most tokens that one pass over dense weights serves. Each has two accumulators."""
         return self.accumulators // 2
 
+    def tokens_at_once(self, form: Coded) -> int:
+        """How many of a tile's tokens a group of weights multiplies together. The rest wait for their turn."""
+        return self.tile
+
     def offset(self, form: Coded) -> int:
         """What is added to a weight's value to make the byte that `dots` multiplies."""
         return form.zero if form.bits < 8 else 0
@@ -289,6 +293,11 @@ class Avx2(_X86):
 class _ArmDot(_Native):
     has_dot = True
     has_signed_dot = True
+
+    def tokens_at_once(self, form: Coded) -> int:
+        # A whole tile's integer sums and inputs would spill its totals. A group of 16 is small enough to stay in
+        # registers for a second turn. With AVX-512, turns were slower than the spills.
+        return self.tile // 2 if form.group == 16 else self.tile
 
     def four_inputs(self, x: Address, index: int) -> Value:
         # sdot can take its inputs from one lane of a register.

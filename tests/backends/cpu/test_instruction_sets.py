@@ -8,7 +8,7 @@ import kopitiam_mlx as km
 from kopitiam_mlx.backends import cpu
 from kopitiam_mlx.backends.cpu import instruction_sets
 from kopitiam_mlx.backends.cpu.instruction_sets import INSTRUCTION_SETS
-from kopitiam_mlx.backends.cpu.kernels import products
+from kopitiam_mlx.backends.cpu.kernels import bulk_products, products
 from kopitiam_mlx.backends.cpu.kernels.attention import AttentionSpec
 from kopitiam_mlx.backends.cpu.kernels.heads import KvFormat
 from kopitiam_mlx.backends.cpu.kernels.split_attention import attend_split
@@ -174,3 +174,11 @@ def test_the_arm_kernel_wastes_no_vector_instructions(type_name, most):
     blocks = re.split(r"\n\.?LBB", cross.assembly(products.product, products.ProductSpec(layout, tile=6), "arm-dot"))
     (inner,) = (block for block in blocks if "sdot" in block)
     assert 96 < len(re.findall(r"\n\t(?!ld|st|mov)\w+\tv\d", inner)) <= most
+
+
+@pytest.mark.parametrize("kernel", [products.product, bulk_products.bulk_product])
+def test_the_arm_kernels_for_q6_k_spill_no_vectors(kernel):
+    layout = Layout(FORMATS["Q6_K"].form, INSTRUCTION_SETS["arm-dot"])
+    text = cross.assembly(kernel, products.ProductSpec(layout, tile=6), "arm-dot")
+    (inner,) = (block for block in re.split(r"\n\.?LBB|\n\tb\.", text) if "sdot" in block)
+    assert not re.findall(r"\t(?:ld|st)\w+\t[qds]\d.*\[sp", inner)

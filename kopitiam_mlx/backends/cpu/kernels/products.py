@@ -4,6 +4,7 @@ A vector has one lane for each row of a panel, so a product needs no sums across
 over a panel decodes its weights in registers, and adds to an accumulator for each token of a tile.
 """
 
+import functools
 from typing import NamedTuple
 
 from ....formats.form import Coded, Dense
@@ -131,30 +132,48 @@ def _add_dense_record(
 def _add_coded_record(
     code: Code, layout: Layout, start: Address, inputs: list[Address], totals: list[Variable], prefetcher: _Prefetcher
 ) -> None:
-    """Add one record's products to each token's accumulator: an integer dot product for each group, then its scales."""
+    """Add one record's products to each token's accumulator."""
     record = CodedRecord(layout, start)
-    encoding = Encoding.of(layout)
-    form = record.form
+    strip_bytes = Encoding.of(layout).strip_bytes
+    at_once = layout.isa.tokens_at_once(record.form)
     with code.range(layout.strips) as strip:
         prefetcher.advance(layout.record.itemsize // layout.strips)
-        strip_inputs = [x + strip * (len(inputs) * encoding.strip_bytes) for x in inputs]
-        for group in range(STRIP // form.group):
-            first = group * form.group
-            input_sums = [x + (encoding.sums_at + 4 * group) for x in strip_inputs]
-            quads = [record.quad(strip, column // 4) for column in range(first, first + form.group, 4)]
-            if encoding.offset:  # Each sum starts from the number that cancels the weights' offset.
-                starts = [input_sum.load(I32).broadcast(record.rows) for input_sum in input_sums]
-            else:
-                starts = [code.constant(0, I32, record.rows) for _ in inputs]
-            dots = layout.isa.dots(starts, quads, [x + first for x in strip_inputs], form)
+        strip_inputs = [x + strip * (len(inputs) * strip_bytes) for x in inputs]
+        for number in range(STRIP // record.form.group):
+            group = _WeightGroup(record, strip, number)
+            for first in range(0, len(inputs), at_once):
+                turn = slice(first, first + at_once)
+                group.add_products(strip_inputs[turn], totals[turn])
 
-            scale = record.group_factor("scales", strip, group)
-            for x, dot, total in zip(strip_inputs, dots, totals, strict=True):
-                total.value = (dot.to(F32) * scale).fma((x + encoding.scale_at).load(F32), total.value)
-            if form.has_min:
-                minimum = record.group_factor("mins", strip, group)
-                for input_sum, total in zip(input_sums, totals, strict=True):
-                    total.value = minimum.fma(input_sum.load(F32), total.value)
+
+class _WeightGroup:
+    """The weights of a strip that share a scale, decoded in registers."""
+
+    def __init__(self, record: CodedRecord, strip: Value, number: int) -> None:
+        self._record = record
+        self._number = number
+        self._first = number * record.form.group
+        columns = range(self._first, self._first + record.form.group, 4)
+        self._quads = [record.quad(strip, column // 4) for column in columns]
+        # A factor is decoded when it is first needed, so that it takes no registers before then.
+        self._factor = functools.cache(lambda field: record.group_factor(field, strip, number))
+
+    def add_products(self, inputs: list[Address], totals: list[Variable]) -> None:
+        """For each token, add the scaled integer dot product with its encoded strip to its total."""
+        record = self._record
+        encoding = Encoding.of(record.layout)
+        input_sums = [x + (encoding.sums_at + 4 * self._number) for x in inputs]
+        if encoding.offset:  # Each sum starts from the number that cancels the weights' offset.
+            starts = [input_sum.load(I32).broadcast(record.rows) for input_sum in input_sums]
+        else:
+            starts = [record.start.code.constant(0, I32, record.rows) for _ in inputs]
+        dots = record.layout.isa.dots(starts, self._quads, [x + self._first for x in inputs], record.form)
+
+        for x, dot, total in zip(inputs, dots, totals, strict=True):
+            total.value = (dot.to(F32) * self._factor("scales")).fma((x + encoding.scale_at).load(F32), total.value)
+        if record.form.has_min:
+            for input_sum, total in zip(input_sums, totals, strict=True):
+                total.value = self._factor("mins").fma(input_sum.load(F32), total.value)
 
 
 def lookup(
