@@ -5,10 +5,12 @@ a vector, so the softmax needs no work across lanes. The task goes through the k
 maximum, sum of weights and weighted sum of values for each query.
 """
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from ....jit.compiler import Float
-from ....jit.vectors import F32, I32, Address, Code, Value, Variable, exp
+from ....jit.vectors import F32, I32, Address, Code, Value, Variable, exp, interleaved
 from ..runtime.memory import CACHE_LINE
 from .heads import KvFormat
 from .maps import tanh
@@ -109,11 +111,13 @@ def attend(
         token = sequence.first_token + (first_query + lane) // spec.group
         return token * token_stride + head_of(lane) * 4 * head_size
 
-    tile_queries = _LaneArray(code, spec.keys.size, lanes, zeroed=True)
+    def query_row(lane: Value) -> Address:
+        """A lane past the last query repeats it."""
+        return queries + offset_of(lane.at_most(query_count - 1), query_stride, spec.keys.size)
+
+    tile_queries = _LaneArray(code, spec.keys.size, lanes)
+    tile_queries.read_rows(query_row, scale)
     totals = _LaneArray(code, spec.values.size, lanes, zeroed=True)
-    with code.range(query_count) as lane, code.range(spec.keys.size) as dim:
-        query = queries + (offset_of(lane, query_stride, spec.keys.size) + 4 * dim)
-        tile_queries.element(dim, lane).store(query.load(F32) * scale)
 
     # Each lane sees the keys from `first_seen` to `last_seen`, and the whole tile those from `start` up to `stop`.
     positions = (code.constant(range(lanes), I32) + first_query.to(I32)) // spec.group + sequence.past.to(I32)
@@ -167,10 +171,12 @@ def attend(
         load_block(spec.values, value_caches, staged_values, block)
         _add_weighted_values(spec, scores, block_rows, rescale, totals)
 
-    inverse_weight = 1.0 / total_weight.value.at_least(MIN_TOTAL_WEIGHT)
-    with code.range(query_count) as lane, code.range(spec.values.size) as dim:
-        result = totals.element(dim, lane).load(F32) * inverse_weight.lane(lane)
-        (out + (offset_of(lane, out_stride, spec.values.size) + 4 * dim)).store(result)
+    def result_row(lane: Value) -> Address:
+        """The result of a lane past the last query goes where nothing reads it."""
+        own_row = out + offset_of(lane, out_stride, spec.values.size)
+        return code.address((lane < query_count).where(own_row.as_word(), block_rows.as_word()))
+
+    totals.write_rows(result_row, factors=1.0 / total_weight.value.at_least(MIN_TOTAL_WEIGHT))
 
 
 def _find_sequence(spec: AttentionSpec, sequences: Address, task: Value) -> tuple[Variable, Variable]:
@@ -195,6 +201,7 @@ class _LaneArray:
         self.start = code.stack(4 * count * lanes)
         self.count = count
         self.lanes = lanes
+        self._side = math.gcd(count, lanes // 2)  # of the squares that are transposed, whose rows fit a register
         if zeroed:
             with code.range(count) as index:
                 self.vector(index).store(code.constant(0, F32, lanes))
@@ -204,6 +211,39 @@ class _LaneArray:
 
     def element(self, index: Value, lane: Value) -> Address:
         return self.vector(index) + 4 * lane
+
+    def read_rows(self, row_of: Callable[[Value], Address], factor: Value) -> None:
+        """Fill each lane from its own row of floats, times a factor."""
+        code = self.start.code
+        side = self._side
+        with code.range(self.lanes, step=side) as lane:
+            rows = [row_of(lane + offset) for offset in range(side)]
+            with code.range(self.count, step=side) as index:
+                for offset, column in enumerate(_transposed([row.load_at(index, F32, side) for row in rows])):
+                    self.element(index + offset, lane).store(column * factor)
+
+    def write_rows(self, row_of: Callable[[Value], Address], factors: Value) -> None:
+        """Copy each lane to its own row of floats, times its own factor."""
+        code = self.start.code
+        side = self._side
+        stored_factors = code.stack(4 * self.lanes)
+        stored_factors.store(factors)
+        with code.range(self.lanes, step=side) as lane:
+            rows = [row_of(lane + offset) for offset in range(side)]
+            own_factors = stored_factors.load_at(lane, F32, side)
+            with code.range(self.count, step=side) as index:
+                columns = [self.element(index + offset, lane).load(F32, side) * own_factors for offset in range(side)]
+                for row, values in zip(rows, _transposed(columns), strict=True):
+                    row.store_at(index, values)
+
+
+def _transposed(square: list[Value]) -> list[Value]:
+    """The columns of a square of vectors, whose side is a power of two."""
+    half = len(square) // 2
+    for _ in range(half.bit_length()):
+        pairs = zip(square[:half], square[half:], strict=True)
+        square = [part for pair in pairs for part in interleaved(pair).split(2)]
+    return square
 
 
 def _accumulator_count(spec: AttentionSpec) -> int:
