@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .nodes import STATEFUL, VIEWS, Map, Node, ancestors
+from .nodes import RECURRENT, STATEFUL, VIEWS, Map, Node, ancestors
 
 
 def rewritten(outputs: Sequence[Node], rewrite: Callable[[Node], Node]) -> list[Node]:
@@ -69,7 +69,7 @@ def cache_sources(outputs: Sequence[Node]) -> set[Node]:
 
     That leaves out the last layer's queries and attention, and the whole of any last layers that share earlier keys.
     """
-    writers = (node for node in ancestors(outputs) if node.operation in STATEFUL and node.operation != "attention")
+    writers = (node for node in ancestors(outputs) if node.operation in ("kv_append", *RECURRENT))
     return set(ancestors(writers))
 
 

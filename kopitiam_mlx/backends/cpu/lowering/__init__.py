@@ -72,6 +72,7 @@ class LoweredModel:
                 for tile in range(1, section.largest_tile + 1):
                     section.program(Mode(tile, in_bulk=False))
                 section.program(Mode(section.largest_tile, in_bulk=True))
+            self.body.program(Mode(self.body.largest_tile, in_bulk=True, only_caches=True))
 
     def run_body(self, runs: Sequence[Run], rows_wanted: Sequence[int], in_bulk: bool) -> list[BodyResult]:
         """Advance sequences by runs of any lengths. Each result has the rows of its run's last `rows_wanted` tokens."""
@@ -79,8 +80,10 @@ class LoweredModel:
             check_ids(run.ids, self.vocabulary)
         results = [BodyResult(np.empty((count, self.body.width), np.float32), []) for count in rows_wanted]
         for parts in _chunked(runs):
+            has_wanted_rows = any(len(runs[number].ids) - span.stop < rows_wanted[number] for number, span in parts)
+            only_caches = in_bulk and not has_wanted_rows
             with lock:
-                rows = self.body.advance([runs[number].part(span) for number, span in parts], in_bulk)
+                rows = self.body.advance([runs[number].part(span) for number, span in parts], in_bulk, only_caches)
                 first_row = 0
                 for number, span in parts:
                     own_rows = slice(first_row, first_row + span.stop - span.start)

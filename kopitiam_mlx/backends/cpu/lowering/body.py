@@ -113,10 +113,11 @@ class Body(Section):
             self._work.append(self._append_to_caches)
         self._replay = Program(self._replay_waves) if self.states else None
 
-    def advance(self, runs: Sequence[Run], in_bulk: bool) -> np.ndarray:
+    def advance(self, runs: Sequence[Run], in_bulk: bool, only_caches: bool) -> np.ndarray:
         """Run one chunk of tokens, and add them to their sequences' caches.
 
-        The result is `[tokens, width]`. It is scratch, so hold the lock until it has been read.
+        The result is `[tokens, width]`. It is scratch, so hold the lock until it has been read. With `only_caches`, it
+        isn't computed.
         """
         lengths = [len(run.ids) for run in runs]
         tokens = 0
@@ -134,7 +135,7 @@ class Body(Section):
             tokens += length
         counts = self._bulk_tasks(lengths) if in_bulk else self._split_tasks(runs, tokens)
         counts[_SEQUENCES.name] = len(runs)
-        return self.run(tokens, in_bulk, counts)
+        return self.run(tokens, in_bulk, counts, only_caches)
 
     def replay(self, table: np.ndarray, recurrent_inputs: np.ndarray) -> None:
         """Advance one sequence's recurrent states through recorded inputs. No other layer runs."""
