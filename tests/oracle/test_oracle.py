@@ -17,12 +17,15 @@ from ..helpers.model_faults import FAULTS, faulty_model, judged
 from ..helpers.oracle import ORACLE_LOGITS, oracle
 from ..helpers.oracle_recipes import RECIPES
 from ..helpers.tiny_models import cached_logits
+from ..helpers.vision_oracle import vision_oracle
+from ..helpers.vision_recipes import VISION_RECIPES
 
 ROUNDED_LOGITS = 0.08  # bfloat16 through a few layers. The seeded faults are all over 0.1.
 
 
 def test_every_architecture_has_an_oracle():
-    assert {open_model(oracle(name).path).architecture for name in RECIPES} == ARCHITECTURES.keys()
+    paths = [oracle(name).path for name in RECIPES] + [vision_oracle(name).path for name in VISION_RECIPES]
+    assert {open_model(path).architecture for path in paths} == ARCHITECTURES.keys()
 
 
 @pytest.mark.filterwarnings("error:This model runs as mlx-lm's layers")

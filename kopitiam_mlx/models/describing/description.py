@@ -72,6 +72,11 @@ class Description:
         return None
 
     @property
+    def has_mrope(self) -> bool:
+        """Whether an image's tokens have positions by their rows and columns."""
+        return any(isinstance(part, Rope) and part.pair_axes is not None for part in self.parts.values())
+
+    @property
     def has_only_kv_caches(self) -> bool:
         """Whether every layer has a KV cache of its own, so that none is recurrent or without a cache."""
         return self.recurrent_arrays == (0,) * self.depth

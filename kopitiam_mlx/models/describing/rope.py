@@ -1,6 +1,7 @@
 """Reading a file's RoPE. Every kind of scaling is reduced to a period for each pair of dimensions, and a magnitude."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,18 @@ def read_rope(
         return Rope(periods[0], adjacent_pairs, head_size, magnitude)
     short, long = periods
     return Rope(short, adjacent_pairs, head_size, magnitude, long_periods=long, short_range=original_context)
+
+
+def with_mrope_axes(settings: Settings, rope: Rope) -> Rope:
+    """The RoPE with any interleaved M-RoPE: pairs take time, row and column in turn, until a section is used up."""
+    key = "rope.dimension_sections"
+    if not settings.is_list(key):
+        settings.ignore(key)
+        return rope
+    pairs = np.arange(len(rope.periods))
+    axes = pairs % 3
+    section_sizes = np.array([settings.get(key, int, layer=axis) for axis in range(3)])
+    return replace(rope, pair_axes=np.where(pairs // 3 < section_sizes[axes], axes, 0))
 
 
 def read_window_rope(settings: Settings, head_size: int) -> Rope:

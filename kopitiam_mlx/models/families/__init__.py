@@ -48,6 +48,7 @@ ARCHITECTURES: dict[str, Callable[[Reader], Definition]] = {
     "qwen35moe": qwen_next.qwen35,
     "qwen3moe": qwen.qwen3moe,
     "qwen3next": qwen_next.qwen3next,
-    "qwen3vl": qwen.qwen3vl,
+    "qwen3vl": qwen.qwen3,
+    "qwen3vlmoe": qwen.qwen3moe,
     "smollm3": llama.smollm3,
 }

@@ -1,7 +1,8 @@
-"""Qwen 2 and 3."""
+"""Qwen 2 and 3. Qwen3-VL's text models are Qwen 3 with M-RoPE."""
 
 from ..describing.layer import HEAD_NORMS, Layer
 from ..describing.reader import Definition, Reader
+from ..describing.rope import with_mrope_axes
 
 
 def qwen2(model: Reader) -> Definition:
@@ -34,12 +35,6 @@ def qwen3moe(model: Reader) -> Definition:
     return Definition("qwen3_moe", {"decoder_sparse_step": 1, "mlp_only_layers": []})
 
 
-def qwen3vl(model: Reader) -> Definition:
-    """The text model of Qwen3-VL, which is Qwen 3."""
-    model.ignore("rope.dimension_sections")  # In text, all of M-RoPE's sections have the same position.
-    return qwen3(model)
-
-
 def feed_forward(layer: Layer, has_shared_expert: bool) -> None:
     """Put the layer's experts if the model has them, and otherwise its dense block."""
     if not layer.model.has_experts():
@@ -53,6 +48,8 @@ def feed_forward(layer: Layer, has_shared_expert: bool) -> None:
 
 def _qwen(model: Reader, *, head_norms: tuple[str, str] | None = None, has_shared_expert: bool = False) -> None:
     rope = model.rope()
+    if model.file.architecture.startswith("qwen3vl"):
+        rope = with_mrope_axes(model, rope)
     model.ignore("attention.sliding_window")  # Like llama.cpp, we don't apply it.
     model.ends()
     for layer in model.layers():

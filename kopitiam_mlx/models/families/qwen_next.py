@@ -10,6 +10,7 @@ from ...formats.matrix import QuantizedMatrix, joined
 from ..describing.layer import HEAD_NORMS, NORMS, Layer, deinterleaved
 from ..describing.parts import Built, Float32
 from ..describing.reader import Definition, Reader
+from ..describing.rope import with_mrope_axes
 from ..modules.small import InterleavedHeads
 from .qwen import feed_forward
 
@@ -25,9 +26,8 @@ def qwen3next(model: Reader) -> Definition:
 
 
 def _hybrid(model: Reader, is_interleaved: bool) -> Definition:
-    rope = model.rope()
+    rope = with_mrope_axes(model, model.rope())
     attention_period = model.positive("full_attention_interval", int, 4)
-    model.ignore("rope.dimension_sections")  # In text, all of M-RoPE's sections have the same position.
     model.read_experts_norm()
     model.ends()
     for layer in model.layers():

@@ -1,5 +1,6 @@
 """What a loaded model runs on: its backend, and its graph lowered for that backend."""
 
+import functools
 import itertools
 import operator
 import warnings
@@ -11,14 +12,17 @@ import mlx.nn as nn
 
 from ...backends.base import Backend, Linear
 from ...graph.caching import with_latents_stored_once, with_quantized_cache
+from ...graph.images import with_image_rows
 from ...graph.nodes import Graph, UnlowerableError
 from ...graph.tracing import trace
 from ...runner.cache_types import CacheType
 from ...runner.interface import Runner
 from ...support.forks import refuse_if_forked
+from ...vision.interface import Projector
 from ..for_mlx_lm.long_rope import TokenHistory
 from ..interface import Model
 from .footprint import Footprint
+from .image_runner import ImageRunner
 from .layer_runner import LayerRunner
 
 
@@ -35,9 +39,12 @@ _DEFAULT_FORM = CacheForm()
 def runner_for(model: Model, hidden_layers: Sequence[int] = (), cache_type: CacheType = CacheType.F16) -> Runner:
     """A runner for the model as it is now. It gives out the hidden states after `hidden_layers`, or the final ones."""
     mx.eval(model.state)  # Another thread can't use an array that is still to be computed.
-    if hidden_layers:
-        return model.runtime.lower(model, hidden_layers, CacheForm(cache_type))
-    runner = model.runtime.lowered(model, CacheForm(cache_type)) or LayerRunner(model)
+    runtime = model.runtime
+    form = CacheForm(cache_type)
+    runner = runtime.lower(model, hidden_layers, form) if hidden_layers else runtime.lowered(model, form)
+    if runner and runtime.projector:
+        return ImageRunner(runner, functools.partial(runtime.lower, model, hidden_layers, form, runtime.projector))
+    runner = runner or LayerRunner(model)
     if runner.cache_layout.cache_type != cache_type:
         message = f"This model's KV cache stays in its own dtype, because mlx-lm's layers can't use {cache_type}."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -61,6 +68,8 @@ class Runtime:
         self.is_wired = is_wired
         self.backend = backend
         self.footprint = footprint
+        self.projector: Projector | None = None  # if the model sees images
+        self.projector_refusal = ""  # why it doesn't, if there was an mmproj file for it
         self.extra_layers = [TokenHistory()] if model.description.short_range else []
         has_latents = any(shape.latent_width for shape in model.description.cache_layout.kv_shapes)
         self._mlx_lm_form = CacheForm(repeats_latents=has_latents)
@@ -86,10 +95,21 @@ class Runtime:
     def _contents(self) -> list[object]:
         return list(itertools.chain.from_iterable(self._views))
 
-    def lower(self, model: Model, hidden_layers: Sequence[int] = (), form: CacheForm = _DEFAULT_FORM) -> Runner:
-        """Trace the model and lower it to a new runner, which gives out the hidden states after `hidden_layers`."""
+    def lower(
+        self,
+        model: Model,
+        hidden_layers: Sequence[int] = (),
+        form: CacheForm = _DEFAULT_FORM,
+        rows_from: Projector | None = None,
+    ) -> Runner:
+        """Trace the model and lower it to a new runner, which gives out the hidden states after `hidden_layers`.
+
+        With `rows_from`, it is the runner to which an `ImageRunner` gives that projector's rows.
+        """
         graph = traced(model, is_modified=self.version(model) > 0)
         self.watch(model)  # A module may keep something from its first call.
+        if rows_from:
+            graph = with_image_rows(graph, rows_from.deepstack_layers)
         if not form.repeats_latents:
             graph = with_latents_stored_once(graph)
         if form.cache_type is CacheType.Q8_0:
