@@ -1,4 +1,4 @@
-"""A file's own draft (MTP) layer, loaded as a model of one layer.
+"""A draft (MTP) layer, from a model's file or from a lone one, loaded as a model of one layer.
 
 It takes each token together with the main model's hidden state from the position before, and predicts the next token.
 """
@@ -14,9 +14,10 @@ from ..errors import KopitiamError
 from ..files.header import Tensor
 from ..files.model import ModelFile
 from ..graph import markers
-from .describing.description import describe
+from .describing.description import Description, describe
 from .describing.parts import Built, ModelPart, Norm, matrices_of
 from .describing.settings import Settings
+from .drafters.traced import require_equal
 from .interface import Model
 from .loading import build_model
 
@@ -58,14 +59,31 @@ def draft_layer_of(model: Model, file: ModelFile) -> Model | None:
     if file.architecture not in ARCHITECTURES or f"{prefix}nextn.eh_proj.weight" not in file.tensors:
         return None
     try:
-        return _load(model, file, prefix)
+        return build_model(_describe(model, file), model.runtime.backend.name, wire=model.runtime.is_wired)
     except KopitiamError as error:
         warnings.warn(f"The file's draft layer isn't used: {error}", RuntimeWarning, stacklevel=2)
         return None
 
 
-def _load(model: Model, file: ModelFile, prefix: str) -> Model:
+def describe_lone_draft_layer(file: ModelFile, target: Model) -> Description:
+    """Describe the layer in a file that has no other. The file's copies of the embedding and the head aren't loaded."""
+    main = target.description
+    architecture = file.architecture
+    require_equal(file, target, "architecture", architecture, main.file.architecture)
+    if architecture not in ARCHITECTURES:
+        raise file.unsupported(f"{architecture}'s draft layer isn't supported; those of {', '.join(ARCHITECTURES)} are")
+    width_key = f"{architecture}.embedding_length"
+    require_equal(file, target, "width", file.get(width_key, int), main.file.get(width_key, int))
+    depth = file.get(f"{architecture}.block_count", int) - file.get(f"{architecture}.nextn_predict_layers", int)
+    require_equal(file, target, "number of layers", depth, main.depth)
+    ends = {name: tensor for name, tensor in main.file.tensors.items() if not name.startswith("blk.")}
+    layer = {name: tensor for name, tensor in file.tensors.items() if name.startswith("blk.")}
+    return _describe(target, replace(file, tensors=layer | ends))
+
+
+def _describe(model: Model, file: ModelFile) -> Description:
     main = model.description
+    prefix = f"blk.{main.depth}."
     tensors = _tensors_by_ordinary_name(file, prefix)
     draft = describe(_one_layer_file(file, tensors), main.dtype, main.context)
 
@@ -91,8 +109,7 @@ def _load(model: Model, file: ModelFile, prefix: str) -> Model:
     parts["lm_head"] = shared_or_own("lm_head", main_modules.lm_head)
     # mlx-lm's Qwen3.5 takes a recurrent layer's cache at this index. There is none, so it gets an empty slice.
     parts["model.ssm_idx"] = slice(0)
-    description = replace(draft, parts=parts, hidden_input_width=hidden)
-    return build_model(description, model.runtime.backend.name, wire=model.runtime.is_wired)
+    return replace(draft, parts=parts, hidden_input_width=hidden)
 
 
 def _tensors_by_ordinary_name(file: ModelFile, prefix: str) -> dict[str, Tensor]:

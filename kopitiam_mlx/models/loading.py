@@ -34,12 +34,31 @@ def build_model(
     description: Description, backend_name: str | Backend[Any], *, memory: int | None = None, wire: bool = True
 ) -> Model:
     """Load a model's weights. It is refused first if it can't run in `memory` bytes, or in what the machine has."""
+    make = functools.partial(mlx_lm_model, adapt=adapted)
+    model = filled_model(make, description, backend_name, memory=memory, wire=wire)
+    if model.runtime.backend.name == "metal":
+        # Build one token's graph without evaluating it, so that decode's stages have first claim on memory.
+        model(mx.zeros((1, 1), mx.uint32))
+    elif model.runtime.backend.name == "cpu":
+        model.runtime.lowered(model)
+    return model
+
+
+def filled_model(
+    make: Callable[[Description], nn.Module],
+    description: Description,
+    backend_name: str | Backend[Any],
+    *,
+    memory: int | None,
+    wire: bool,
+) -> Model:
+    """Make a module, and give it the description's parts and a runtime. Nothing is run or lowered."""
     backend = get_backend(backend_name)
     backend.waits_for_timing = False
     footprint = Footprint(description, backend)
     footprint.require_fit(memory)
 
-    model: Model = mlx_lm_model(description, adapted)
+    model: Model = make(description)
     lookup_tables = _lookup_tables_by_path(description)
     vectors = fill(model, description, backend, [path for path in description.parts if path not in lookup_tables])
     model.description = description
@@ -54,11 +73,6 @@ def build_model(
     _refuse_unfilled(model, vectors)
 
     model.runtime.watch(model)
-    if backend.name == "metal":
-        # Build one token's graph without evaluating it, so that decode's stages have first claim on memory.
-        model(mx.zeros((1, 1), mx.uint32))
-    elif backend.name == "cpu":
-        model.runtime.lowered(model)
     return model
 
 

@@ -1,5 +1,6 @@
 """Everything that a file says about a whole model, checked before any weight is loaded."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import mlx.core as mx
 
 from ...backends.base import FLOAT_DTYPES, dtype_name
 from ...errors import InputError, UnsupportedError
+from ...files.drafters import drafter_kind
 from ...files.model import ModelFile
 from ...formats.activations import SQUARED_RELU
 from ...formats.matrix import BlockWeights, QuantizedMatrix
@@ -109,14 +111,19 @@ class Description:
         return tables - multiplied
 
 
-def describe(file: ModelFile, dtype: mx.Dtype | str | None = None, context: int | None = None) -> Description:
-    """Describe the model in a file, or refuse it if anything in the file would be ignored or is inconsistent."""
-    if file.architecture not in ARCHITECTURES:
-        raise file.unsupported(
-            f"the architecture {file.architecture!r} can't run as a whole model; these can: {', '.join(ARCHITECTURES)}"
-        )
+Family = Callable[[Reader], Definition]
+
+
+def describe(
+    file: ModelFile, dtype: mx.Dtype | str | None = None, context: int | None = None, family: Family | None = None
+) -> Description:
+    """Describe the model in a file, or refuse it if anything in the file would be ignored or is inconsistent.
+
+    A drafter brings its own `family`, and a whole model's is that of its architecture.
+    """
+    family = family or _family_of(file)
     reader = Reader(file, context)
-    definition = ARCHITECTURES[file.architecture](reader)
+    definition = family(reader)
     reader.refuse_unread()
     dtype = _checked_dtype(dtype or definition.dtype)
     config = {"model_type": definition.module, **reader.common_config(), **definition.config}
@@ -134,11 +141,23 @@ def describe(file: ModelFile, dtype: mx.Dtype | str | None = None, context: int 
         cache_layout=reader.cache_layout(dtype.size),
         heads=AttentionHeads(reader.heads, reader.head_size, reader.value_size, reader.has_capped_scores),
     )
-    if not reader.kv_shapes:
+    if not reader.kv_shapes and file.architecture in ARCHITECTURES:  # A drafter may borrow all its keys and values.
         raise file.unsupported("a model with no layer of attention isn't supported")
     if description.short_range and not description.has_only_kv_caches:
         raise file.unsupported(f"LongRoPE isn't supported in {file.architecture}")
     return description
+
+
+def _family_of(file: ModelFile) -> Family:
+    if kind := drafter_kind(file):
+        raise file.unsupported(
+            f"this is {kind.value}, not a whole model; give the model that it was made for, and any drafter as --draft"
+        )
+    if file.architecture not in ARCHITECTURES:
+        raise file.unsupported(
+            f"the architecture {file.architecture!r} can't run as a whole model; these can: {', '.join(ARCHITECTURES)}"
+        )
+    return ARCHITECTURES[file.architecture]
 
 
 def _checked_dtype(dtype: mx.Dtype | str) -> mx.Dtype:

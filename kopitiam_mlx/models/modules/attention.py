@@ -27,6 +27,7 @@ class GeneralAttention(nn.Module):
         self.window = kind.window
         self.is_chunked = kind.is_chunked
         self.cap = kind.cap
+        self.sinks = kind.sinks  # Only a trace heeds them, because only drafters have them.
         self.q_norm = None
         self.k_norm = None
         self.temperature = None
@@ -45,7 +46,7 @@ class GeneralAttention(nn.Module):
             keys, values = cache.update_and_fetch(keys, values)
 
         if markers.is_tracing():
-            kind = Attention(self.scale, self.window, self.is_chunked, self.cap)
+            kind = Attention(self.scale, self.window, self.is_chunked, self.cap, self.sinks)
             out = markers.attention(queries, keys, values, kind)
         elif self.cap:
             if not isinstance(keys, mx.array):
