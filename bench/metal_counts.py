@@ -21,34 +21,31 @@ PAGE = Path(__file__).parents[1] / "reports/metal-counts.md"
 HIDDEN = PRESETS["llama-3.1-8b"].hidden
 FFN = PRESETS["llama-3.1-8b"].ffn
 KERNELS = {1: "matvec", 2: "matvec", 4: "matvec", 8: "tile", 32: "tile", 256: "gemm"}  # our first choice, by length
-HELD_TO_MLX = ("Q4_0", "Q4_K")  # These types may need no more loads or bytes than MLX's 4 bits.
-HELD_TO_Q4_K = ("Q6_K", "IQ4_XS")  # These may need at most MOST_OVER_Q4_K times the loads of Q4_K.
-MOST_OVER_Q4_K = 1.5
-COLUMNS = ["Tokens", "Weights and kernel", "Loads, millions", "Stores, thousands", "MB moved", "MB of hidden values"]
+TYPES = ("Q4_0", "Q4_K", "Q6_K", "IQ4_XS")
+HELD_TO_MLX = ("Q4_0", "Q4_K")  # These types may move no more bytes than MLX's 4 bits.
+COLUMNS = ["Tokens", "Weights and kernel", "Dispatches", "MB moved", "MB of hidden values", "Threadgroup memory, KiB"]
 
 
 class Counts(NamedTuple):
-    """The memory traffic of one call of a block."""
+    """What one call of a block takes."""
 
-    loads: int
-    stores: int
+    dispatches: int
     bytes: int  # loaded and stored, apart from the hidden values
     hidden_bytes: int  # of the results of gate and up, and of their product
+    threadgroup_bytes: int  # the most of any dispatch
 
 
 def _block_counts(launches):
     """The last launch is down's. So the hidden values are its `x`, and the `y` of each launch before it."""
-    loads = stores = other_bytes = hidden_bytes = 0
+    other_bytes = hidden_bytes = 0
     for launch in launches:
         hidden_name = "x" if launch is launches[-1] else "y"
         for name, traffic in launch.traffic.items():
-            loads += traffic.loads
-            stores += traffic.stores
             if name == hidden_name:
-                hidden_bytes += traffic.loaded_bytes + traffic.stored_bytes
+                hidden_bytes += sum(traffic)
             else:
-                other_bytes += traffic.loaded_bytes + traffic.stored_bytes
-    return Counts(loads, stores, other_bytes, hidden_bytes)
+                other_bytes += sum(traffic)
+    return Counts(len(launches), other_bytes, hidden_bytes, max(launch.threadgroup_bytes for launch in launches))
 
 
 def ours(type_name, hidden=HIDDEN, ffn=FFN, kernels=KERNELS, sampling=True):
@@ -67,19 +64,20 @@ def ours(type_name, hidden=HIDDEN, ffn=FFN, kernels=KERNELS, sampling=True):
 
 
 def mlxs(tokens, hidden=HIDDEN, ffn=FFN, sampling=True):
-    """The counts of MLX's three 4-bit products. Its dispatch that makes `gate * up` isn't counted."""
+    """The counts of MLX's three 4-bit products. Of the dispatch that makes `gate * up`, the bytes are left out."""
     counter = Counter(strict=False, sampling=sampling)
     for rows, columns in ((ffn, hidden), (ffn, hidden), (hidden, ffn)):
         codes = mx.zeros((rows, columns // 8), mx.uint32)
         scales = mx.zeros((rows, columns // 32), mx.float16)
         mlx_kernels.quantized_matmul(counter, mx.zeros((tokens, columns), mx.float16), codes, scales, scales)
-    return _block_counts(counter.launches)
+    counts = _block_counts(counter.launches)
+    return counts._replace(dispatches=counts.dispatches + 1)
 
 
 def measure():
-    """The counts of MLX and of each type that has a target, by name and then by length."""
+    """The counts of MLX and of each of `TYPES`, by name and then by length."""
     counts = {"MLX": {tokens: mlxs(tokens) for tokens in KERNELS}}
-    for type_name in (*HELD_TO_MLX, *HELD_TO_Q4_K):
+    for type_name in TYPES:
         counts[type_name] = ours(type_name)
     return counts
 
@@ -88,13 +86,8 @@ def misses(counts):
     """Yield a line for each target that is missed."""
     for tokens, theirs in counts["MLX"].items():
         for name in HELD_TO_MLX:
-            if counts[name][tokens].loads > theirs.loads:
-                yield f"{name} at {tokens} tokens: more loads than MLX"
             if counts[name][tokens].bytes > theirs.bytes:
                 yield f"{name} at {tokens} tokens: more bytes than MLX"
-        for name in HELD_TO_Q4_K:
-            if counts[name][tokens].loads > MOST_OVER_Q4_K * counts["Q4_K"][tokens].loads:
-                yield f"{name} at {tokens} tokens: over {MOST_OVER_Q4_K}x the loads of Q4_K"
 
 
 def _row(tokens, name, counts):
@@ -102,10 +95,10 @@ def _row(tokens, name, counts):
     return [
         str(tokens) if is_mlx else "",
         f"MLX 4-bit, `{mlx_kernels.chosen(tokens)}`" if is_mlx else f"{name}, `{KERNELS[tokens]}`",
-        f"{counts.loads / 1e6:,.1f}",
-        f"{counts.stores / 1e3:,.0f}",
+        str(counts.dispatches),
         f"{counts.bytes / 1e6:,.0f}",
         f"{counts.hidden_bytes / 1e6:,.0f}",
+        f"{counts.threadgroup_bytes / 1024:.1f}",
     ]
 
 

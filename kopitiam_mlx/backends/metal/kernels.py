@@ -26,7 +26,9 @@ SIMD_MATRIX_SIZE = 8  # A simdgroup's matrices are 8x8.
 # A "row sum" accumulates one row of one matrix. A gated stage has two for each row of its result: gate's and up's.
 MATVEC_TOKENS = 4  # the most that it takes, unless they are routed
 MATVEC_SIMDGROUPS = 2
-MATVEC_ROW_SUMS = 4  # for each simdgroup
+MATVEC_ROW_SUMS = 4  # for each team of lanes
+MATVEC_TEAM_SIZES = (32, 16, 8)
+MATVEC_BUSY_SHARE = 0.9  # A larger team reads longer runs of memory, which is worth a few idle lanes.
 
 TILE_TOKENS = 32  # the most that it takes
 TILE_SIMDGROUPS = 4  # They split the columns, which keeps a large GPU full when there are few rows.
@@ -55,18 +57,32 @@ class _SizesInput(NamedTuple):
     strips: int  # in a row
     tokens: int
     tokens_per_x_row: int  # more than 1 where all of a token's experts share its row of x
+    lanes: int  # that share a row in `matvec`
+
+
+def team_lanes(stage: Stage) -> int:
+    """How many of a simdgroup's lanes share each row in `matvec`. A lane takes one strip of the row in each pass."""
+    if not stage.expert_count:
+        return SIMD_WIDTH
+    strips = ceil_div(stage.columns, STRIP)
+    return max(MATVEC_TEAM_SIZES, key=lambda lanes: min(strips / round_up(strips, lanes), MATVEC_BUSY_SHARE))
+
+
+def simdgroup_rows(stage: Stage) -> int:
+    """How many rows of the result a simdgroup of `matvec` takes."""
+    return MATVEC_ROW_SUMS // len(stage.matrices) * SIMD_WIDTH // team_lanes(stage)
 
 
 def matvec(stage: Stage, call: CallShape) -> StagePlan:
     """Plan `matvec.metal`, for at most `MATVEC_TOKENS` tokens or any number of routed ones."""
-    simdgroup_rows = MATVEC_ROW_SUMS // len(stage.matrices)
+    team_rows = MATVEC_ROW_SUMS // len(stage.matrices)
     threadgroup_tokens = 1 if stage.expert_count else call.tokens  # Routed tokens each need other weights.
     grid = _Grid(
-        groups_x=ceil_div(stage.rows, simdgroup_rows * MATVEC_SIMDGROUPS),
+        groups_x=ceil_div(stage.rows, simdgroup_rows(stage) * MATVEC_SIMDGROUPS),
         groups_y=call.tokens // threadgroup_tokens,
         threads=SIMD_WIDTH * MATVEC_SIMDGROUPS,
     )
-    tiling = {"SIMDGROUPS": MATVEC_SIMDGROUPS, "ROWS": simdgroup_rows, "TOKENS": threadgroup_tokens}
+    tiling = {"SIMDGROUPS": MATVEC_SIMDGROUPS, "ROWS": team_rows, "TOKENS": threadgroup_tokens}
     return _plan_product("matvec", stage, call, grid, tiling)
 
 
@@ -158,14 +174,11 @@ def _plan_launch(
     tiling: dict[str, int],
 ) -> Callable[..., mx.array]:
     """Bind a kernel to the stage's weights. The result is a function of the arrays that `inputs` names."""
-    weights = {}
-    for role, matrix in zip(MATRIX_ROLES, stage.matrices, strict=False):
-        for part, array in matrix.buffers.items():
-            weights[f"{role}_{part}"] = array
+    weights = weight_buffers(stage)
     variant = KernelVariant(
         name=name,
         inputs=("sizes", *weights, *inputs),
-        matrices=tuple(map(_matrix_variant, stage.matrices)),
+        matrices=tuple(map(matrix_variant, stage.matrices)),
         activation=stage.activation,
         x_dtype=stage.x_dtype,
         result_dtype=stage.result_dtype,
@@ -176,13 +189,24 @@ def _plan_launch(
         strips=stage.matrices[0].padded_columns // STRIP,
         tokens=call.tokens,
         tokens_per_x_row=call.tokens // math.prod(call.x_rows),
+        lanes=team_lanes(stage),
     )
     make_launcher = _compiled_launcher if sizes.tokens <= TILE_TOKENS else _launcher
     launch = make_launcher(variant, (*call.result_rows, result_width), sizes, grid)
     return functools.partial(launch, *weights.values())
 
 
-def _matrix_variant(matrix: PackedMatrix) -> MatrixVariant:
+def weight_buffers(stage: Stage) -> dict[str, mx.array]:
+    """The arrays that hold a stage's matrices, by the names that `opening.metal` knows them by."""
+    return {
+        f"{role}_{part}": array
+        for role, matrix in zip(MATRIX_ROLES, stage.matrices, strict=False)
+        for part, array in matrix.buffers.items()
+    }
+
+
+def matrix_variant(matrix: PackedMatrix) -> MatrixVariant:
+    """What a kernel must be compiled to know about this matrix."""
     return MatrixVariant(matrix.form, is_scaled="finish" in matrix.buffers, is_biased=matrix.biased)
 
 

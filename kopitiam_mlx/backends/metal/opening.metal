@@ -5,7 +5,6 @@ const uint strips = sizes[1];
 const uint tokens = sizes[2];
 
 // Lanes index a codebook differently from each other, which is slow in constant memory.
-threadgroup float codebooks[32];
 if (KmFirst::codes == km_codebook || KmSecond::codes == km_codebook) {
   if (thread_index_in_threadgroup < 32) {
     codebooks[thread_index_in_threadgroup] = km_codebooks[thread_index_in_threadgroup];

@@ -1,7 +1,7 @@
 """Assembling the source of each variant of a kernel from this folder's `.metal` files.
 
-The header is `weights.metal`, the variant's types and constants, and `tokens.metal`. The body is the variant's own
-declarations, `opening.metal`, and the kernel's file. MLX writes the function's signature around the body.
+The header is `weights.metal`, the variant's types and constants, `tokens.metal`, and for `matvec` also `sums.metal`.
+The body is the variant's own declarations, `opening.metal`, and the kernel's file. MLX writes the signature around it.
 """
 
 import functools
@@ -17,7 +17,8 @@ from ...formats.form import Coded, Dense, Form
 
 MATRIX_ROLES = ("first", "second")  # In a gated stage, these are gate and up.
 
-_METAL_TYPES = {mx.float32: "float", mx.float16: "half", mx.bfloat16: "bfloat"}
+METAL_TYPES = {mx.float32: "float", mx.float16: "half", mx.bfloat16: "bfloat", mx.uint32: "uint", mx.int32: "int"}
+CODEBOOKS = "threadgroup float codebooks[32];\n"  # `opening.metal` fills it. It is declared outside any block.
 _CODEBOOK_ENTRIES = 16
 _NO_ACTIVATION = Activation(linear=0.0, cubic=0.0)
 # Each argument costs time in every call, so a launch passes only those that it has. The source sees the rest as null.
@@ -60,21 +61,32 @@ def source(name: str) -> str:
 
 def source_digest() -> str:
     """A hash of this folder's files, which changes whenever saved timings may have become stale."""
-    files = sorted(Path(__file__).parent.glob("*.*"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files if path.is_file())).hexdigest()
+    files = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".metal", ".py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 @functools.cache
 def kernel(variant: KernelVariant) -> Any:
     """MLX's launchable kernel for this variant."""
-    header = _stripped(source("weights") + _types_and_constants(variant) + source("tokens"))
-    body = _stripped(_declarations(variant) + source("opening") + source(variant.name))
+    header = stripped(source("weights") + own_header(variant))
+    body = stripped(CODEBOOKS + opening(variant) + source(variant.name))
     # Some versions of MLX cache compiled kernels by name alone, so each source gets a name of its own.
     digest = hashlib.sha256((header + body).encode()).hexdigest()[:12]
     return mx.fast.metal_kernel(f"kopitiam_{variant.name}_{digest}", variant.inputs, ["y"], body, header)
 
 
-def _stripped(text: str) -> str:
+def own_header(variant: KernelVariant) -> str:
+    """The part of the header that depends on the variant's types."""
+    loop = source("sums") if variant.name == "matvec" else ""
+    return _types_and_constants(variant) + source("tokens") + loop
+
+
+def opening(variant: KernelVariant) -> str:
+    """The start of the variant's body, which declares its constants and its matrices."""
+    return _declarations(variant) + source("opening")
+
+
+def stripped(text: str) -> str:
     """MLX copies and hashes the source for every launch, so comments and indents are left out of it."""
     return _COMMENTS_AND_INDENTS.sub("", text)
 
@@ -97,8 +109,8 @@ def _types_and_constants(variant: KernelVariant) -> str:
     return f"""
 using KmFirst = {_strip_type(first.form)};
 using KmSecond = {_strip_type(second.form)};
-using KmIn = {_METAL_TYPES[variant.x_dtype]};
-using KmOut = {_METAL_TYPES[variant.result_dtype]};
+using KmIn = {METAL_TYPES[variant.x_dtype]};
+using KmOut = {METAL_TYPES[variant.result_dtype]};
 KM_CONSTANT float km_codebooks[32] = {{{codebooks}}};
 KM_CONSTANT float km_linear = {activation.linear!r}f;
 KM_CONSTANT float km_cubic = {activation.cubic!r}f;

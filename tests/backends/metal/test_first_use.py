@@ -40,7 +40,7 @@ def time_as(monkeypatch, **seconds):
     [
         ("const uint strips", "const nonsense strips", "unknown type name"),
         ("* km_strip + from;", "* km_strip + from + 100000;", "out of bounds"),
-        ("simd_sum(first_sums[r][t])", "2 * simd_sum(first_sums[r][t])", "relative error"),
+        ("one = first_sum", "one = 2 * first_sum", "relative error"),
     ],
     ids=["compile error", "launch error", "wrong value"],
 )

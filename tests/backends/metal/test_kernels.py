@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import mlx.core as mx
@@ -126,12 +127,33 @@ def test_routed_experts_in_mlx_lms_form(gpu, types, dtype, tokens):
     assert routed_error(MetalBackend("stock16"), types, tokens, dtype) < 1
 
 
+def routed_down(columns):
+    matrix = random_matrix("Q8_0", (3 * 37, columns))
+    return matrix, Stage((PackedMatrix(matrix),), None, mx.float32, mx.float32, expert_count=3)
+
+
+@pytest.mark.parametrize("columns", [512, 704, 768, 1408, 1536, 2880])  # as in real models
+def test_an_experts_down_keeps_nine_in_ten_lanes_busy(columns):
+    strips = columns // 32
+    lanes = kernels.team_lanes(routed_down(columns)[1])
+    assert strips / (math.ceil(strips / lanes) * lanes) > 0.9
+
+
+@pytest.mark.parametrize("columns", [704, 512, 1024], ids=["8 lanes", "16 lanes", "32 lanes"])
+def test_each_size_of_team_is_right(gpu, columns):
+    matrix, stage = routed_down(columns)
+    x = normal(2, columns)
+    result = kernels.matvec(stage, CallShape.of(2))(x, mx.array([2, 0], mx.uint32))
+    by_expert = km.reference.linear(km.reference.as_float64(x), matrix).reshape(2, 3, -1)
+    assert worst_error(result, by_expert[[0, 1], [2, 0]]) < accuracy.FLOAT32_LIMIT
+
+
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 BREAKAGES = {
-    "matvec's reduction": ("matvec", "simd_sum(first_sums[r][t])", "first_sums[r][t]", "matvec"),
-    "matvec's stride": ("matvec", "start += 32", "start += 64", "matvec"),
-    "matvec's row guard": ("matvec", " && first_row + r < rows", "", "matvec"),
-    "matvec's tokens": ("matvec", ": uint(t)", ": 0u", "matvec"),
+    "matvec's reduction": ("sums", "metal::simd_sum(value)", "value", "matvec"),
+    "matvec's stride": ("sums", "start += lanes", "start += 2 * lanes", "matvec"),
+    "matvec's row guard": ("sums", " && row < first.rows", "", "matvec"),
+    "matvec's tokens": ("sums", "= uint(t)", "= 0u", "matvec"),
     "tile's reduction": ("tile", "plane < SIMDGROUPS * MATRICES", "plane < MATRICES", "tile"),
     "tile's barrier": ("tile", BARRIER, "", "tile"),
     "tile's sharing of block words": ("tile", "km_load_rows<8, 8>", "km_load_rows<8, 2>", "tile"),
@@ -150,6 +172,7 @@ BREAKAGES = {
 }
 ROUTED_BREAKAGES = {
     "matvec's expert": ("matvec", "size_t(experts[first_token]) * rows", "0", "matvec"),
+    "matvec's teams": ("sums", "apart = lanes / 2", "apart = 16", "matvec"),
     "gemm's expert": ("gemm", "size_t(group) * rows", "0", "gemm"),
     "gemm's later tiles": ("gemm", "first_token += 32", "first_token += 64", "gemm"),
     "the search for an expert": ("tokens", "experts[middle] < expert", "experts[middle] <= expert", "gemm"),

@@ -112,7 +112,8 @@ def test_each_read_and_write_of_a_device_buffer_is_counted():
         const float4 wide = *(const device float4*)(x + 4); if (i % 2) y[i] = wide.x + t[i];"""
     counter = Counter()
     launch(body, simulator=counter)
-    assert counter.launches[0].traffic == {"x": (3 * 64, 24 * 64, 0, 0), "y": (0, 0, 32, 4 * 32)}
+    assert counter.launches[0].traffic == {"x": (24 * 64, 0), "y": (0, 4 * 32)}
+    assert counter.launches[0].threadgroup_bytes == 4 * 64
 
 
 @pytest.mark.arm

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,18 +22,18 @@ _FILLS = (0xFF, 0xFE)  # What outputs hold before each of the two runs.
 class Traffic(NamedTuple):
     """What a dispatch's source reads from one device buffer and writes to it."""
 
-    loads: int
     loaded_bytes: int
-    stores: int
     stored_bytes: int
 
 
-class Launch(NamedTuple):
+@dataclass
+class Launch:
     name: str
     inputs: list
     grid: tuple
     threadgroup: tuple
     traffic: dict  # by the buffer's name, when counting
+    threadgroup_bytes: int = 0  # when counting
 
 
 def exported(function, *arrays):
@@ -103,7 +104,9 @@ class Counter(Simulator):
         program, sampled = executable(source, self.target, self.strict, counting=True), 1 if self.sampling else groups
         results, printed = self._run(program, launch, inputs, output_sizes, groups=sampled)
         buffers = (argument for argument in kernel_arguments(source) if argument["attribute"] == "buffer")
-        for argument, line in zip(buffers, printed.splitlines(), strict=True):
+        *buffer_lines, last_line = printed.splitlines()
+        launch.threadgroup_bytes = int(last_line)
+        for argument, line in zip(buffers, buffer_lines, strict=True):
             if "device" in argument["type"]:
                 launch.traffic[argument["name"]] = Traffic(*(int(n) * groups // sampled for n in line.split()))
         return results

@@ -5,8 +5,8 @@
 // Each file is a buffer, and those after the inputs are written back. A name ends with +N for a buffer that starts N
 // bytes past a multiple of 16, as a view may. A simdgroup runs as far ahead of the others as
 // barriers let it. Going forwards, every buffer ends at a guard page; going backwards, it starts at one. At most GROUPS
-// threadgroups run. For each buffer it prints the loads and their bytes, then the stores and theirs, which are zero
-// unless the kernel was compiled to report them.
+// threadgroups run. For each buffer it prints the bytes loaded and the bytes stored, which are zero unless the kernel
+// was compiled to report them. Last it prints the bytes of threadgroup memory.
 #undef _FORTIFY_SOURCE  // It refuses a jump to another stack.
 #include <setjmp.h>
 #include <signal.h>
@@ -49,7 +49,7 @@ Fiber* current;
 jmp_buf scheduler;
 Region regions[MAX_BUFFERS];
 unsigned buffer_count;
-size_t traffic[MAX_BUFFERS][2][2];
+size_t traffic[MAX_BUFFERS][2];
 uintptr_t buffers[MAX_BUFFERS];
 Region variables[MAX_VARIABLES];
 size_t threadgroup_bytes;
@@ -119,8 +119,7 @@ void fiber_main() {
 void count(const void* address, size_t size, bool is_store) {
   for (unsigned i = 0; i < buffer_count; i++) {
     if (size_t(static_cast<const char*>(address) - regions[i].start) < regions[i].size) {
-      traffic[i][is_store][0]++;
-      traffic[i][is_store][1] += size;
+      traffic[i][is_store] += size;
     }
   }
 }
@@ -279,6 +278,7 @@ int main(int argc, char** argv) {
   dispatch(sizes, sizes + 3, atoi(argv[2]));
   for (unsigned i = 0; i < buffer_count; i++) {
     if (i >= inputs) save(files[i], regions[i]);
-    printf("%zu %zu %zu %zu\n", traffic[i][0][0], traffic[i][0][1], traffic[i][1][0], traffic[i][1][1]);
+    printf("%zu %zu\n", traffic[i][0], traffic[i][1]);
   }
+  printf("%zu\n", threadgroup_bytes);
 }
