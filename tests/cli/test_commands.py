@@ -29,7 +29,7 @@ def test_help_and_version_import_nothing_heavy(words):
     imported = {line.rpartition("|")[2].strip() for line in finished.stderr.splitlines()}
     assert finished.returncode == 0
     assert "kopitiam-mlx" in finished.stdout
-    assert not imported & {"mlx", "numpy", "numba", "gguf", "rich"}
+    assert not imported & {"mlx", "numpy", "llvmlite", "gguf", "rich"}
 
 
 @pytest.mark.parametrize(

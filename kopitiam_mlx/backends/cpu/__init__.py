@@ -1,4 +1,4 @@
-"""The `cpu` backend: vector kernels, compiled by Numba, on all cores."""
+"""The `cpu` backend: vector kernels, compiled by LLVM, on all cores."""
 
 import functools
 from collections.abc import Sequence
