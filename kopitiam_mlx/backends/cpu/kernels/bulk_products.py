@@ -76,18 +76,24 @@ def bulk_product(
     with code.range(task_rows, step=rows) as row, code.range(tokens, step=PASS_TOKENS) as pass_start:
         panel = weights + (task * task_rows + row) // rows * records * record_bytes
         count = (tokens - pass_start).at_most(PASS_TOKENS)
-        with code.range(count) as token:
-            (totals + token * 4 * rows).store(code.constant(0, F32, rows))
+        row_bias = bias + (task * task_rows + row) * 4
+        results = out + task * task_stride + thread * thread_stride + pass_start * token_stride + row * 4
         with code.range(records) as record:
             decoded = decode(CodedRecord(layout, panel + record * record_bytes), encoding)
-            with code.range(count, step=tile) as first, code.range(_SPANS) as span:
-                start = x + ((record * _SPANS + span) * tokens + pass_start + first) * encoding.strip_bytes
-                inputs = [start + token * encoding.strip_bytes for token in range(tile)]
-                decoded.accumulate(span, inputs, [totals + (first + token) * 4 * rows for token in range(tile)])
-        row_bias = (bias + (task * task_rows + row) * 4).load(F32, rows)
-        results = out + task * task_stride + thread * thread_stride + pass_start * token_stride + row * 4
-        with code.range(count) as token:
-            (results + token * token_stride).store((totals + token * 4 * rows).load(F32, rows).fma(scale, row_bias))
+            with code.range(count, step=tile) as first:
+                tile_totals = [totals + (first + token) * 4 * rows for token in range(tile)]
+                with code.when(record.equals(0)):
+                    for total in tile_totals:
+                        total.store(code.constant(0, F32, rows))
+                with code.range(_SPANS) as span:
+                    start = x + ((record * _SPANS + span) * tokens + pass_start + first) * encoding.strip_bytes
+                    inputs = [start + token * encoding.strip_bytes for token in range(tile)]
+                    decoded.accumulate(span, inputs, tile_totals)
+                # Each result misses the cache. Stored tile by tile, they wait while the next tile is multiplied.
+                with code.when(record.equals(records - 1)):
+                    for token, total in enumerate(tile_totals):
+                        result = total.load(F32, rows).fma(scale, row_bias.load(F32, rows))
+                        (results + (first + token) * token_stride).store(result)
 
 
 def _in_both_halves(words: Value) -> Value:
