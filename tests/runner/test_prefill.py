@@ -7,6 +7,7 @@ import kopitiam_mlx as km
 from kopitiam_mlx.backends.cpu.kernels.attention import attend
 from kopitiam_mlx.backends.cpu.runtime.programs import Program
 from kopitiam_mlx.models.running.runtime import runner_for
+from kopitiam_mlx.runner.interface import Segment
 
 from ..helpers.oracle import oracle
 from ..helpers.oracle_recipes import RECIPES
@@ -43,3 +44,13 @@ def test_layers_that_share_keys_run_only_for_wanted_logits(monkeypatch, logits_w
     )
     runner.forward([segment(new_cache(runner), some_ids(20), logits_wanted, is_prompt=True)])
     assert kernels.count(attend) == attentions
+
+
+def test_a_range_of_positions_gives_what_a_list_of_them_does():
+    runner = cpu_runner("gemma4")
+    ids = some_ids(70)
+    by_range, by_list = (
+        runner.forward([Segment(new_cache(runner), ids, positions, len(ids), is_prompt=True)])[0].logits
+        for positions in (range(21, 91), list(range(21, 91)))
+    )
+    assert np.array_equal(by_range, by_list)

@@ -19,6 +19,12 @@ class RopeFactors:
 
     def fill(self, factors: np.ndarray, rope: Rope, positions: Sequence[int], is_long: bool) -> None:
         """Write each position's cosines and signed sines into `[tokens, 2, head size]`, for `heads.rotate`."""
+        are_consecutive = isinstance(positions, range) and positions.step == 1
+        if are_consecutive and len(positions) > BLOCK:
+            numbers = range(positions[0] // BLOCK, positions[-1] // BLOCK + 1)
+            blocks = np.concatenate([self._block(rope, number, is_long) for number in numbers])
+            factors[:] = blocks[positions[0] % BLOCK :][: len(positions)]
+            return
         for token, position in enumerate(positions):
             factors[token] = self._block(rope, position // BLOCK, is_long)[position % BLOCK]
 
