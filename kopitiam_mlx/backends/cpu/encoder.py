@@ -1,7 +1,6 @@
 """The CPU's `Encoder`."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -14,12 +13,12 @@ from ...runner.interface import Array
 from ...support.arithmetic import ceil_div
 from ...support.threads import thread_count
 from . import instruction_sets
-from .kernels.full_attention import FullAttentionSpec, attend_to_all
-from .linear import MAX_TOKENS
-from .lowering.section import Section
+from .kernels.full_attention import FullAttentionSpec, attend_to_all, copy_heads
+from .linear import MAX_TOKENS, TOKENS
+from .lowering.section import Mode, Section
 from .lowering.views import View
 from .rows import chunks
-from .runtime.programs import Argument, KernelCall, Program, Wave, lock
+from .runtime.programs import Argument, Count, KernelCall, Program, Wave, lock
 
 _THREAD_SLICE_WORK = 1 << 30  # multiplications, which take a core 10 to 50 ms
 
@@ -51,40 +50,51 @@ class CpuEncoder:
 
 
 class _RowSection(Section):
-    """A section with several inputs and several outputs."""
+    """A section with several inputs and several outputs. Its own threads copy them in and out."""
 
     def __init__(self, outputs: Sequence[Node]) -> None:
-        self._inputs: dict[int, View] = {}
-        self._outputs: list[View] = []
+        self._output_shapes = [node.shape for node in outputs]
         super().__init__(Node("outputs", tuple(outputs), outputs[0].shape))
 
     def input(self, node: Node) -> View:
-        self._inputs[node.setting] = super().input(node)
-        return self._inputs[node.setting]
+        view = super().input(node)
+        self._add_copy(view, ("input", node.setting), is_outward=False)
+        return view
 
     def outputs(self, node: Node, *views: View) -> View:
-        """Lower the node that keeps all the outputs until the program's end."""
-        self._outputs = [self.by_token(view) for view in views]
-        return self._outputs[0]
+        """Lower the node that hands out all the outputs."""
+        views = tuple(map(self.by_token, views))
+        for index, view in enumerate(views):
+            self._add_copy(view, ("output", index), is_outward=True)
+        return views[0]
+
+    def _add_copy(self, view: View, array_name: Hashable, is_outward: bool) -> None:
+        """Add a copy between a view and one of the caller's arrays, whose place each run gives as counts."""
+        size = view.indices.shape[-1]
+
+        def make(mode: Mode) -> list[Wave]:
+            inside = [view.array(), view.buffer.token_stride, 4 * size]
+            outside = [Count((array_name, word)) for word in range(len(inside))]
+            operands = [*outside, *inside] if is_outward else [*inside, *outside]
+            arguments: dict[str, Argument] = {"heads": view.indices.size // size, "operands": operands}
+            return [Wave(TOKENS, [KernelCall(copy_heads, size, arguments)])]
+
+        self._work.append(make)
 
     def __call__(self, inputs: Sequence[Array], /) -> Sliced[list[Array]]:
         length = len(inputs[0])
-        results = [_empty_rows(length, view.indices.shape) for view in self._outputs]
+        results = [_empty_rows(length, shape) for shape in self._output_shapes]
+        arrays = {("input", index): np.ascontiguousarray(array) for index, array in enumerate(inputs)}
+        arrays |= {("output", index): array for index, array in enumerate(results)}
         for part in chunks(length):
-            count = part.stop - part.start
+            counts: dict[Hashable, int] = {}
+            for name, array in arrays.items():
+                words = (array[part].ctypes.data, array.strides[0], array.strides[-2])
+                counts |= {(name, index): word for index, word in enumerate(words)}
             with lock:
-                for index, view in self._inputs.items():
-                    _rows_of(view, count)[:] = inputs[index][part]
-                self.run(count, in_bulk=True)
-                for result, view in zip(results, self._outputs, strict=True):
-                    result[part] = _rows_of(view, count)
+                self.run(part.stop - part.start, in_bulk=True, counts=counts)
             yield
         return list(results)
-
-
-def _rows_of(view: View, count: int) -> np.ndarray:
-    shape = view.indices.shape
-    return view.array()[:count, : math.prod(shape)].reshape(count, *shape)
 
 
 def _empty_rows(length: int, shape: Shape) -> np.ndarray:

@@ -6,11 +6,12 @@ Here they are float32 and contiguous already, so they are read in place.
 
 from typing import NamedTuple
 
-from ....jit.compiler import Float
+from ....jit.compiler import Float, Rest
 from ....jit.vectors import F32, Address, Code, Value, Variable, exp
 from ..instruction_sets import InstructionSet
 from .attention import MASKED, softmax_weight
 
+_COPIED = 32  # floats at a time
 _KEY_BLOCK = 64  # A block's keys and scores then stay in the first level of the CPU's cache.
 
 
@@ -109,3 +110,20 @@ def _add_products(sums: list[Variable], vectors: Address, count: Value, scalars:
         vector = vectors.load_at(term * lanes, F32, lanes)
         for total, own_scalars in zip(sums, scalars, strict=True):
             total.value = vector.fma(own_scalars.load_at(term * stride, F32), total.value)
+
+
+def copy_heads(code: Code, size: int, token: Value, thread: Value, *, heads: Value, operands: Rest) -> None:
+    """Copy one token's `[heads, size]` floats.
+
+    `operands` has three words for the target and then for the source: an address, and the strides of tokens and heads.
+    """
+    with code.range(heads) as head:
+        target, source = (
+            code.address(operands.word(first) + token * operands.word(first + 1) + head * operands.word(first + 2))
+            for first in (0, 3)
+        )
+        tail = size % _COPIED
+        with code.range(size - tail, step=_COPIED) as index:
+            target.store_at(index, source.load_at(index, F32, _COPIED))
+        if tail:
+            target.store_at(size - tail, source.load_at(size - tail, F32, tail))
