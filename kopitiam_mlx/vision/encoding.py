@@ -38,14 +38,8 @@ class TowerRunner:
         self._mean = reader.colours("image_mean")[:, None, None]
         self._deviation = reader.colours("image_std")[:, None, None]
         self._pixel_count = 3 * tower.patch**2
-        self._span_count = len(tower.transformer.layers) + 1
         self._spans: list[RowProgram] = []
         self._projections: dict[Operation, RowProgram] = {}
-
-    @property
-    def is_loaded(self) -> bool:
-        """Whether the weights are in memory."""
-        return len(self._spans) == self._span_count
 
     @property
     def weight_bytes(self) -> int:
@@ -67,15 +61,14 @@ class TowerRunner:
             if product.linear is None:
                 product.load(self._backend)
                 yield
-        while not self.is_loaded:
+        while len(self._spans) <= len(self._tower.transformer.layers):
             self._spans.append(self._lowered_span(len(self._spans)))
             yield
 
     def encode(self, tile: np.ndarray) -> Sliced[np.ndarray]:
         """From uint8 `[height, width, 3]` to the tile's rows, with any deepstack features beside them."""
         tower = self._tower
-        inputs: list[Array] = []
-        inputs[:], rope_factors = yield from self._prepared(tile)
+        inputs, rope_factors = yield from self._prepared(tile)
         features = []
         for index, span in enumerate(self._spans):
             hidden, *heads = yield from span([*inputs, rope_factors])
@@ -89,7 +82,7 @@ class TowerRunner:
         rows = yield from self._projected(tower.project, hidden)
         return np.hstack([rows, *features])
 
-    def _prepared(self, tile: np.ndarray) -> Sliced[tuple[list[np.ndarray], np.ndarray]]:
+    def _prepared(self, tile: np.ndarray) -> Sliced[tuple[list[Array], np.ndarray]]:
         """Each patch's normalized pixels and position embedding, and then its factors for RoPE."""
         tower = self._tower
         grid = Grid(tile.shape[0] // tower.patch, tile.shape[1] // tower.patch)

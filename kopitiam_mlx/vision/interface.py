@@ -1,12 +1,13 @@
 """What the engine asks of a vision projector. Importing this loads neither Pillow nor any weights."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ..errors import InputError
+from ..runner.encoder import Sliced
 
 MAX_IMAGE_BYTES = 32 << 20
 MAX_IMAGE_PIXELS = 64 << 20  # A phone's largest usual photograph has 48 to 50 million.
@@ -53,7 +54,6 @@ class CheckedImage:
 
 
 Tiles = Sequence[np.ndarray]  # An image's resized pixels: for each run of rows, uint8 `[height, width, 3]`.
-Encoding = Generator[None, None, np.ndarray]  # It yields between short slices of work, and returns the rows.
 
 
 class Projector(Protocol):
@@ -64,13 +64,8 @@ class Projector(Protocol):
     width: int  # of the text model's hidden state
     deepstack_layers: int  # how many of the text model's first layers have a feature added after them
     is_two_way: bool  # whether the rows of one run attend to the later ones too
-    placeholder: str  # what the publisher's chat template writes for an image, and a layout replaces
     row_token: str  # the token whose places the image rows take
     max_tokens: int  # the most image rows that one image can have
-
-    @property
-    def is_loaded(self) -> bool:
-        """Whether its weights are in memory."""
 
     @property
     def weight_bytes(self) -> int:
@@ -85,7 +80,7 @@ class Projector(Protocol):
     def decode(self, image: CheckedImage) -> Tiles:
         """Decode and resize the pixels. This is slow, lets other threads run, and raises `ImageError`."""
 
-    def encode(self, tiles: Tiles) -> Encoding:
+    def encode(self, tiles: Tiles) -> Sliced[np.ndarray]:
         """Turn pixels into rows, float32 `[row_count, (1 + deepstack_layers) * width]`.
 
         The first encoding loads the weights. Several may be interleaved, and any may be abandoned.

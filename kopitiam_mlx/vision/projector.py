@@ -9,11 +9,12 @@ from ..backends.base import Backend
 from ..errors import InputError
 from ..files.header import LazyArray
 from ..files.model import ModelFile, ModelPath, open_model
+from ..runner.encoder import Sliced
 from . import pictures
 from .encoding import TowerRunner
 from .families import FAMILIES
 from .families.base import VisionFamily
-from .interface import CheckedImage, Encoding, Projector, Tiles
+from .interface import CheckedImage, Projector, Tiles
 from .reader import TowerReader
 
 
@@ -75,7 +76,7 @@ def _has_token(model: ModelFile, token: str) -> bool:
 
 
 class _OpenedProjector:
-    """The one kind of `Projector`, which says what each member is for."""
+    """A `Projector` that is made of a family and a runner for its tower."""
 
     def __init__(self, kind: str, family: VisionFamily, reader: TowerReader, backend: Backend[Any]) -> None:
         self.name = reader.file.name
@@ -83,7 +84,6 @@ class _OpenedProjector:
         self.width = reader.text_width
         self.deepstack_layers = len(family.tower.deepstack)
         self.is_two_way = family.is_two_way
-        self.placeholder = family.placeholder
         self.row_token = family.row_token
         self.max_tokens = family.max_tokens
         self._family = family
@@ -93,10 +93,6 @@ class _OpenedProjector:
         path = next(iter(reader.file.tensors.values())).file.path.resolve()
         status = path.stat()
         self._identity = hashlib.sha256(repr((path, status.st_size, status.st_mtime_ns, self.max_tokens)).encode())
-
-    @property
-    def is_loaded(self) -> bool:
-        return self._runner.is_loaded
 
     @property
     def weight_bytes(self) -> int:
@@ -117,7 +113,7 @@ class _OpenedProjector:
     def decode(self, image: CheckedImage) -> Tiles:
         return [np.asarray(tile) for tile in self._family.tiles(pictures.decoded(image.data))]
 
-    def encode(self, tiles: Tiles) -> Encoding:
+    def encode(self, tiles: Tiles) -> Sliced[np.ndarray]:
         yield from self._runner.load()
         results = []
         for tile in tiles:

@@ -15,10 +15,10 @@ from ...support.threads import thread_count
 from . import instruction_sets
 from .kernels.full_attention import FullAttentionSpec, attend_to_all, copy_heads
 from .linear import MAX_TOKENS, TOKENS
-from .lowering.section import Mode, Section
+from .lowering.section import MakeWaves, Mode, Section
 from .lowering.views import View
 from .rows import chunks
-from .runtime.programs import Argument, Count, KernelCall, Program, Wave, lock
+from .runtime.programs import Argument, Count, KernelCall, Program, Wave, Word, lock
 
 _THREAD_SLICE_WORK = 1 << 30  # multiplications, which take a core 10 to 50 ms
 
@@ -58,28 +58,15 @@ class _RowSection(Section):
 
     def input(self, node: Node) -> View:
         view = super().input(node)
-        self._add_copy(view, ("input", node.setting), is_outward=False)
+        # It goes first, because the values that live only within a task wouldn't survive a wave in mid-round.
+        self._work.insert(0, _copying(view, ("input", node.setting), is_outward=False))
         return view
 
     def outputs(self, node: Node, *views: View) -> View:
         """Lower the node that hands out all the outputs."""
         views = tuple(map(self.by_token, views))
-        for index, view in enumerate(views):
-            self._add_copy(view, ("output", index), is_outward=True)
+        self._work += [_copying(view, ("output", index), is_outward=True) for index, view in enumerate(views)]
         return views[0]
-
-    def _add_copy(self, view: View, array_name: Hashable, is_outward: bool) -> None:
-        """Add a copy between a view and one of the caller's arrays, whose place each run gives as counts."""
-        size = view.indices.shape[-1]
-
-        def make(mode: Mode) -> list[Wave]:
-            inside = [view.array(), view.buffer.token_stride, 4 * size]
-            outside = [Count((array_name, word)) for word in range(len(inside))]
-            operands = [*outside, *inside] if is_outward else [*inside, *outside]
-            arguments: dict[str, Argument] = {"heads": view.indices.size // size, "operands": operands}
-            return [Wave(TOKENS, [KernelCall(copy_heads, size, arguments)])]
-
-        self._work.append(make)
 
     def __call__(self, inputs: Sequence[Array], /) -> Sliced[list[Array]]:
         length = len(inputs[0])
@@ -95,6 +82,20 @@ class _RowSection(Section):
                 self.run(part.stop - part.start, in_bulk=True, counts=counts)
             yield
         return list(results)
+
+
+def _copying(view: View, array_name: Hashable, is_outward: bool) -> MakeWaves:
+    """The copy between a view and one of the caller's arrays, whose place each run gives as counts."""
+    size = view.indices.shape[-1]
+
+    def make(mode: Mode) -> list[Wave]:
+        inside: list[Word] = [view.array(), view.buffer.token_stride, 4 * size]
+        outside = [Count((array_name, word)) for word in range(len(inside))]
+        operands = [*outside, *inside] if is_outward else [*inside, *outside]
+        arguments: dict[str, Argument] = {"heads": view.indices.size // size, "operands": operands}
+        return [Wave(TOKENS, [KernelCall(copy_heads, size, arguments)])]
+
+    return make
 
 
 def _empty_rows(length: int, shape: Shape) -> np.ndarray:

@@ -13,9 +13,8 @@ class VisionFamily(abc.ABC):
     """A tower, and its publisher's way to size a picture for it. By default a picture is one tile between markers."""
 
     architectures: tuple[str, ...]  # of the text models
-    placeholder: str
     row_token: str
-    opening: str
+    opening: str  # the marker before a tile
     closing: str
     resampling: Image.Resampling
     is_two_way = False

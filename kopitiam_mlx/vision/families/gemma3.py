@@ -15,7 +15,7 @@ class Gemma3Vision(VisionFamily):
     """SigLIP, the mean of each square of patches, a norm and one product."""
 
     architectures = ("gemma3",)
-    placeholder = opening = "<start_of_image>"
+    opening = "<start_of_image>"
     row_token = "<image_soft_token>"
     closing = "<end_of_image>"
     resampling = Image.Resampling.BILINEAR

@@ -23,7 +23,7 @@ _LAYER_NORM_EPSILON = 1e-5  # The file's epsilon is that of the RMS norms.
 
 class _Gemma4Family(VisionFamily):
     architectures = ("gemma4",)
-    placeholder = row_token = "<|image|>"
+    row_token = "<|image|>"
     opening = "<|image>"
     closing = "<image|>"
     resampling = Image.Resampling.BICUBIC

@@ -19,7 +19,7 @@ class Idefics3Vision(VisionFamily):
     """SigLIP, and one product with each square of patches side by side."""
 
     architectures = ("llama",)
-    placeholder = row_token = "<image>"
+    row_token = "<image>"
     opening = closing = "<fake_token_around_image>"
     resampling = Image.Resampling.LANCZOS
 

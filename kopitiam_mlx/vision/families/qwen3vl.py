@@ -26,7 +26,6 @@ class Qwen3Vision(VisionFamily):
     row_token = "<|image_pad|>"
     opening = "<|vision_start|>"
     closing = "<|vision_end|>"
-    placeholder = opening + row_token + closing
     resampling = Image.Resampling.BICUBIC
 
     def __init__(self, reader: TowerReader, text_model: ModelFile, token_bound: int | None) -> None:

@@ -12,7 +12,7 @@ from ..instruction_sets import InstructionSet
 from .attention import MASKED, softmax_weight
 
 _COPIED = 32  # floats at a time
-_KEY_BLOCK = 64  # A block's keys and scores then stay in the first level of the CPU's cache.
+_KEY_BLOCK = 128  # A block's scores then stay in the first level of the CPU's cache.
 
 
 class FullAttentionSpec(NamedTuple):
@@ -76,7 +76,7 @@ def attend_to_all(
         with code.range(key_count, step=spec.sums) as key:
             sums = [code.zeros(lanes) for _ in range(spec.sums)]
             key_rows = [row_of(keys, block + key + index) for index in range(spec.sums)]
-            _add_products(sums, own_queries, code.integer(size), key_rows, stride=1)
+            _add_products(sums, own_queries, code.integer(size), key_rows, stride=1, unroll=4)
             for index, score in enumerate(sums):
                 scores.store_at((key + index) * lanes, score.value)
                 peak.value = peak.value.at_least(score.value)
@@ -91,7 +91,9 @@ def attend_to_all(
         with code.range(size, step=spec.sums) as first_dim:
             dims = [first_dim + index for index in range(spec.sums)]
             sums = [code.variable(totals.load_at(dim * lanes, F32, lanes) * rescale) for dim in dims]
-            _add_products(sums, scores, key_count, [row_of(values, block) + 4 * dim for dim in dims], stride=size)
+            _add_products(
+                sums, scores, key_count, [row_of(values, block) + 4 * dim for dim in dims], stride=size, unroll=1
+            )
             for dim, total in zip(dims, sums, strict=True):
                 totals.store_at(dim * lanes, total.value)
 
@@ -103,13 +105,17 @@ def attend_to_all(
             target.store_at(dim, totals.load_at(dim * lanes + lane, F32) * factor)
 
 
-def _add_products(sums: list[Variable], vectors: Address, count: Value, scalars: list[Address], stride: int) -> None:
-    """`sums[i] += vectors[j] * scalars[i][j * stride]`, for each j up to `count`."""
+def _add_products(
+    sums: list[Variable], vectors: Address, count: Value, scalars: list[Address], stride: int, unroll: int
+) -> None:
+    """`sums[i] += vectors[j] * scalars[i][j * stride]`, for each j up to `count`, which `unroll` must divide."""
     lanes = sums[0].value.lanes
-    with vectors.code.range(count) as term:
-        vector = vectors.load_at(term * lanes, F32, lanes)
-        for total, own_scalars in zip(sums, scalars, strict=True):
-            total.value = vector.fma(own_scalars.load_at(term * stride, F32), total.value)
+    with vectors.code.range(count, step=unroll) as first:
+        for offset in range(unroll):
+            term = first + offset
+            vector = vectors.load_at(term * lanes, F32, lanes)
+            for total, own_scalars in zip(sums, scalars, strict=True):
+                total.value = vector.fma(own_scalars.load_at(term * stride, F32), total.value)
 
 
 def copy_heads(code: Code, size: int, token: Value, thread: Value, *, heads: Value, operands: Rest) -> None:
