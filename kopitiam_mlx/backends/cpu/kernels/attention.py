@@ -5,14 +5,13 @@ a vector, so the softmax needs no work across lanes. The task goes through the k
 maximum, sum of weights and weighted sum of values for each query.
 """
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from ....jit.compiler import Float
-from ....jit.vectors import F32, I32, Address, Code, Value, Variable, exp, interleaved
+from ....jit.vectors import F32, I32, Address, Code, Value, Variable, exp
 from ..runtime.memory import CACHE_LINE
 from .heads import KvFormat
+from .lanes import LaneArray, accumulator_count
 from .maps import tanh
 from .tables import ADDRESS, CAPACITY, LENGTH, SEQUENCE_WORDS, SequenceEntry, cache_entry, sequence_entry
 
@@ -20,7 +19,6 @@ KEY_BLOCK = 32
 MASKED = -1e30  # the score of a key that a query doesn't see
 MIN_TOTAL_WEIGHT = 1e-30  # A padding token sees no keys, and must not divide by zero.
 _NEGLIGIBLE_SCORE = 60.0  # A score this far under the maximum gets no weight.
-_UNROLL = 4
 
 # The host counts tasks with Python integers, and a kernel finds its task with the same arithmetic on values.
 Integer = TypeVar("Integer", int, Value)
@@ -115,9 +113,9 @@ def attend(
         """A lane past the last query repeats it."""
         return queries + offset_of(lane.at_most(query_count - 1), query_stride, spec.keys.size)
 
-    tile_queries = _LaneArray(code, spec.keys.size, lanes)
+    tile_queries = LaneArray(code, spec.keys.size, lanes)
     tile_queries.read_rows(query_row, scale)
-    totals = _LaneArray(code, spec.values.size, lanes, zeroed=True)
+    totals = LaneArray(code, spec.values.size, lanes, zeroed=True)
 
     # Each lane sees the keys from `first_seen` to `last_seen`, and the whole tile those from `start` up to `stop`.
     positions = (code.constant(range(lanes), I32) + first_query.to(I32)) // spec.group + sequence.past.to(I32)
@@ -147,7 +145,7 @@ def attend(
                 (source + (KEY_BLOCK * row_bytes + offset)).prefetch()
             (block_rows + row * 4 * kv_format.size).store(kv_format.load(source))
 
-    scores = _LaneArray(code, KEY_BLOCK, lanes)
+    scores = LaneArray(code, KEY_BLOCK, lanes)
     peak = code.variable(code.constant(MASKED, F32, lanes))
     total_weight = code.zeros(lanes)
     if spec.has_sinks:  # A sink is one more key, whose value is zero.
@@ -194,81 +192,23 @@ def _find_sequence(spec: AttentionSpec, sequences: Address, task: Value) -> tupl
     return number, own_task
 
 
-class _LaneArray:
-    """float32 `[count, lanes]` on the stack, where a lane belongs to one query."""
-
-    def __init__(self, code: Code, count: int, lanes: int, zeroed: bool = False) -> None:
-        self.start = code.stack(4 * count * lanes)
-        self.count = count
-        self.lanes = lanes
-        self._side = math.gcd(count, lanes // 2)  # of the squares that are transposed, whose rows fit a register
-        if zeroed:
-            with code.range(count) as index:
-                self.vector(index).store(code.constant(0, F32, lanes))
-
-    def vector(self, index: Value) -> Address:
-        return self.start + index * (4 * self.lanes)
-
-    def element(self, index: Value, lane: Value) -> Address:
-        return self.vector(index) + 4 * lane
-
-    def read_rows(self, row_of: Callable[[Value], Address], factor: Value) -> None:
-        """Fill each lane from its own row of floats, times a factor."""
-        code = self.start.code
-        side = self._side
-        with code.range(self.lanes, step=side) as lane:
-            rows = [row_of(lane + offset) for offset in range(side)]
-            with code.range(self.count, step=side) as index:
-                for offset, column in enumerate(_transposed([row.load_at(index, F32, side) for row in rows])):
-                    self.element(index + offset, lane).store(column * factor)
-
-    def write_rows(self, row_of: Callable[[Value], Address], factors: Value) -> None:
-        """Copy each lane to its own row of floats, times its own factor."""
-        code = self.start.code
-        side = self._side
-        stored_factors = code.stack(4 * self.lanes)
-        stored_factors.store(factors)
-        with code.range(self.lanes, step=side) as lane:
-            rows = [row_of(lane + offset) for offset in range(side)]
-            own_factors = stored_factors.load_at(lane, F32, side)
-            with code.range(self.count, step=side) as index:
-                columns = [self.element(index + offset, lane).load(F32, side) * own_factors for offset in range(side)]
-                for row, values in zip(rows, _transposed(columns), strict=True):
-                    row.store_at(index, values)
-
-
-def _transposed(square: list[Value]) -> list[Value]:
-    """The columns of a square of vectors, whose side is a power of two."""
-    half = len(square) // 2
-    for _ in range(half.bit_length()):
-        pairs = zip(square[:half], square[half:], strict=True)
-        square = [part for pair in pairs for part in interleaved(pair).split(2)]
-    return square
-
-
-def _accumulator_count(spec: AttentionSpec) -> int:
-    """As many accumulators as fill half of the registers, up to eight."""
-    isa = spec.keys.isa
-    return 8 if isa.registers * isa.lanes >= 16 * spec.lanes else 4
-
-
 def _score_block(
     spec: AttentionSpec,
-    queries: _LaneArray,
+    queries: LaneArray,
     keys: Address,
     block: Value,
     first_seen: Value,
     last_seen: Value,
-    scores: _LaneArray,
+    scores: LaneArray,
     peak: Variable,
 ) -> None:
     """Store the masked scores of the block of keys that starts at position `block`, and raise the running maximum."""
     code = keys.code
     size = spec.keys.size
-    count = _accumulator_count(spec)
+    count = accumulator_count(spec.keys.isa)
     with code.range(KEY_BLOCK, step=count) as row:
         sums = [code.zeros(spec.lanes) for _ in range(count)]
-        _accumulate(sums, queries, keys + row * 4 * size, sum_stride=4 * size, term_stride=4)
+        queries.accumulate(sums, [keys + (row + index) * 4 * size for index in range(count)], stride=1)
         for index, total in enumerate(sums):
             key = (block + row + index).to(I32)
             score = spec.capped(total.value)
@@ -279,24 +219,13 @@ def _score_block(
 
 
 def _add_weighted_values(
-    spec: AttentionSpec, weights: _LaneArray, values: Address, rescale: Value, totals: _LaneArray
+    spec: AttentionSpec, weights: LaneArray, values: Address, rescale: Value, totals: LaneArray
 ) -> None:
     """`totals = totals * rescale + values.T @ weights`, for one block."""
     code = values.code
-    count = _accumulator_count(spec)
+    count = accumulator_count(spec.keys.isa)
     with code.range(spec.values.size, step=count) as dim:
         sums = [code.variable(totals.vector(dim + index).load(F32, spec.lanes) * rescale) for index in range(count)]
-        _accumulate(sums, weights, values + 4 * dim, sum_stride=4, term_stride=4 * spec.values.size)
+        weights.accumulate(sums, [values + 4 * (dim + index) for index in range(count)], stride=spec.values.size)
         for index, total in enumerate(sums):
             totals.vector(dim + index).store(total.value)
-
-
-def _accumulate(sums: list[Variable], vectors: _LaneArray, scalars: Address, sum_stride: int, term_stride: int) -> None:
-    """`sums[i] += vectors[j] * scalars[i, j]`, for every j. The strides are those of i and j in `scalars`."""
-    with scalars.code.range(vectors.count, step=_UNROLL) as first:
-        for offset in range(_UNROLL):
-            term = first + offset
-            vector = vectors.vector(term).load(F32, vectors.lanes)
-            for index, total in enumerate(sums):
-                scalar = (scalars + (term * term_stride + index * sum_stride)).load(F32)
-                total.value = vector.fma(scalar, total.value)
