@@ -37,7 +37,7 @@ class Candidate:
     name: str
     applies: _Applies  # whether it can run a stage on this many tokens
     plan: StagePlanner
-    precision: _Precision = _in_float32  # the dtype that it multiplies in
+    precision: _Precision = _in_float32  # the dtype that it multiplies in, or that a kernel rounds its weights to
     is_stock: bool = False  # whether it hands MLX the weights as they are, if MLX can read them
     is_kernel: bool = False  # whether a kernel of ours does all of it
 
@@ -110,7 +110,7 @@ def _stock_applies(stage: Stage, tokens: int) -> bool:
 
 MATVEC = Candidate("matvec", _matvec_applies, kernels.matvec, is_kernel=True)
 TILE = Candidate("tile", _tile_applies, kernels.tile, is_kernel=True)
-GEMM = Candidate("gemm", _gemm_applies, kernels.gemm, is_kernel=True)
+GEMM = Candidate("gemm", _gemm_applies, kernels.gemm, kernels.gemm_weight_dtype, is_kernel=True)
 DEQUANT16 = _by_mlx("dequant16", _dequant16_applies, _in_float16, kernels.lookup)
 DEQUANT = _by_mlx("dequant", _dequant_applies, _in_float32, kernels.lookup)
 STOCK16 = _by_mlx("stock16", _stock16_applies, _in_half_dtype)

@@ -102,8 +102,6 @@ def variant_name(candidate: Candidate, stage: Stage, tokens: int) -> str:
         detail = f" x{round_up(tokens, kernels.SIMD_MATRIX_SIZE)}"
     elif candidate is MATVEC:
         detail = _few_suffix(tokens) if stage.expert_count else f" x{tokens}"
-    elif candidate.is_kernel:
-        detail = ""
     else:
         detail = f" in {dtype_name(candidate.precision(stage))}"
     return f"{candidate.name}{detail} {describe(stage)}"

@@ -2,8 +2,9 @@
  *
  * Layout: x is [tokens, 32 * strips], and y is [tokens, rows]. When routed, experts is [tokens], in sorted order.
  * weights.metal describes the matrices.
- * Loop: for every 32 columns, the threads decode a [64, 32] tile of weights and copy a [32, 32] tile of x into
- * threadgroup memory. After a barrier, each of four simdgroups multiplies its quarter into 2 x 4 accumulators of 8x8.
+ * Loop: for every 32 columns, each thread decodes 16 weights and reads 8 values of x into its registers. Between two
+ * barriers it only stores them, in a [64, 32] tile of weights and a [32, 32] tile of x. Each of four simdgroups then
+ * multiplies its quarter into 2 x 4 accumulators of 8x8, in float32.
  */
 // The same result as matvec.metal for any number of tokens, through tiles in threadgroup memory.
 // A threadgroup of 128 takes 32 tokens and 64 rows of weights: when gated, 32 of gate and then the same 32 of up.
@@ -12,10 +13,13 @@
 // Each thread reads one of two strips of one row. A tile's 32 columns are the first halves of both, then the second.
 
 constexpr int ROWS = km_gated ? 32 : 64;
-constexpr int STRIDE = 36;  // Four more than the columns, which spreads the rows over the banks.
 
-threadgroup float weight_tile[64 * STRIDE];
-threadgroup float input_tile[32 * STRIDE];
+// x keeps its own type, so that no value of it can overflow. kernels.py chooses the type of the weights.
+using Weight = metal::conditional_t<HALF_WEIGHTS != 0, half, metal::conditional_t<BFLOAT_WEIGHTS != 0, bfloat, float>>;
+
+// As in llama.cpp, a tile is made of whole 8x8 blocks, so a simdgroup reads 64 neighbours and needs no padding.
+threadgroup Weight weight_tile[64 * 32];  // [column / 8][row / 8][column % 8][row % 8]
+threadgroup KmIn input_tile[32 * 32];  // [column / 8][token / 8][token % 8][column % 8]
 
 const uint me = thread_index_in_threadgroup;
 const uint first_row = threadgroup_position_in_grid.x * ROWS;
@@ -28,6 +32,9 @@ first.start = second.start = km_routed ? size_t(group) * rows : 0;
 const uint own_tokens = simdgroup_index_in_threadgroup / 2 * 16;
 const uint own_rows = simdgroup_index_in_threadgroup % 2 * 16;
 const bool reads_second = me / 2 >= ROWS;
+const uint weights_start = me % 2 * 1024 + me / 16 * 64 + me / 2 % 8;
+const uint inputs_start = me % 4 * 256 + me / 4 * 8;
+const uint in_block = lane_row * 8 + lane_column;
 
 for (uint first_token = begin; first_token < end; first_token += 32) {
   const uint x_rows[1] = {metal::min(first_token + me / 4, end - 1)};
@@ -49,15 +56,20 @@ for (uint first_token = begin; first_token < end; first_token += 32) {
     for (int from = 0; from < km_strip; from += 16) {
       KmIn values[1][8];
       km_read(values, x, x_rows, strips, start + me / 2 % 2, from + me % 2 * 8);
-      threadgroup_barrier(mem_flags::mem_threadgroup);  // The last tiles have been used, so they can be overwritten.
+      Weight decoded[16];
       if (reads_second) {
-        km_decode_half(weight_tile + me / 2 * STRIDE + me % 2 * 16, second_strip, from);
+        km_decode_sixteen(decoded, second_strip, from);
       } else {
-        km_decode_half(weight_tile + me / 2 * STRIDE + me % 2 * 16, first_strip, from);
+        km_decode_sixteen(decoded, first_strip, from);
+      }
+      threadgroup_barrier(mem_flags::mem_threadgroup);  // The last tiles have been used, so they can be overwritten.
+      KM_UNROLL
+      for (int i = 0; i < 16; i++) {
+        weight_tile[weights_start + i / 8 * 512 + i % 8 * 8] = decoded[i];
       }
       KM_UNROLL
       for (int i = 0; i < 8; i++) {
-        input_tile[me / 4 * STRIDE + me % 4 * 8 + i] = float(values[0][i]);
+        input_tile[inputs_start + i] = values[0][i];
       }
       threadgroup_barrier(mem_flags::mem_threadgroup);  // These tiles are complete.
       if (first_token + own_tokens >= end) {
@@ -69,11 +81,11 @@ for (uint first_token = begin; first_token < end; first_token += 32) {
         simdgroup_matrix<float, 8, 8> weights[4];
         KM_UNROLL
         for (int at = 0; at < 4; at++) {
-          const uint token = own_tokens + 8 * (at / 2) + lane_row;
-          const uint row = 32 * (at / 2) + own_rows + 8 * (at % 2) + lane_column;
-          inputs[at / 2].thread_elements()[at % 2] = input_tile[token * STRIDE + k + lane_column + at % 2];
-          weights[at].thread_elements()[0] = weight_tile[row * STRIDE + k + lane_row];
-          weights[at].thread_elements()[1] = weight_tile[(row + 1) * STRIDE + k + lane_row];
+          const uint input_block = 32 * k + 8 * own_tokens + 64 * (at / 2);
+          const uint weight_block = 64 * k + 256 * (at / 2) + 8 * own_rows + 64 * (at % 2);
+          inputs[at / 2].thread_elements()[at % 2] = float(input_tile[input_block + in_block + at % 2]);
+          weights[at].thread_elements()[0] = float(weight_tile[weight_block + in_block]);
+          weights[at].thread_elements()[1] = float(weight_tile[weight_block + in_block + 1]);
         }
         KM_UNROLL
         for (int at = 0; at < 8; at++) {

@@ -106,7 +106,15 @@ def gemm(stage: Stage, call: CallShape) -> StagePlan:
         groups_y=stage.expert_count or ceil_div(call.tokens, GEMM_TOKENS),
         threads=GEMM_THREADS,
     )
-    return _plan_product("gemm", stage, call, grid, tiling={})
+    dtype = gemm_weight_dtype(stage)
+    tiling = {"HALF_WEIGHTS": int(dtype == mx.float16), "BFLOAT_WEIGHTS": int(dtype == mx.bfloat16)}
+    return _plan_product("gemm", stage, call, grid, tiling)
+
+
+def gemm_weight_dtype(stage: Stage) -> mx.Dtype:
+    """The dtype of `gemm`'s tile of weights: 16 bits if that is precise enough, and one such dtype suits them all."""
+    dtypes = {matrix.narrowest_dtype for matrix in stage.matrices}
+    return dtypes.pop() if stage.half_dtype and len(dtypes) == 1 else mx.float32
 
 
 def plan_lookup(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> Operation:

@@ -224,11 +224,11 @@ METAL_FUNC float km_weight(thread const Strip& strip, int i) {
   return strip.scale[i / 16] * km_number(strip, i) + strip.offset[i / 16];
 }
 
-template <typename Strip>
-METAL_FUNC void km_decode_half(threadgroup float* target, thread const Strip& strip, int from) {
+template <typename T, typename Strip>
+METAL_FUNC void km_decode_sixteen(thread T (&target)[16], thread const Strip& strip, int from) {
   KM_UNROLL
   for (int i = 0; i < 16; i++) {
-    target[i] = km_weight(strip, from + i);
+    target[i] = static_cast<T>(km_weight(strip, from + i));
   }
 }
 

@@ -95,6 +95,14 @@ class PackedMatrix:
     def is_mxfp4(self) -> bool:
         return _is_mxfp4(self.form)
 
+    @property
+    def narrowest_dtype(self) -> mx.Dtype:
+        """The narrowest float that has the range of these weights, before `scale`."""
+        if isinstance(self.form, Dense):
+            return self.codes.dtype
+        # A scale of 8 exponent bits can be far outside float16's range, and its weights fit bfloat16 exactly.
+        return mx.bfloat16 if self.form.encoding == "e8m0" else mx.float16
+
     def is_readable(self, precision: mx.Dtype) -> bool:
         """Whether MLX has a product in this dtype that reads the weights as they are."""
         return _is_affine(self.form) or self.is_mxfp4 or self.codes.dtype == precision
