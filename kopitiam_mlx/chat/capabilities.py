@@ -152,6 +152,15 @@ class Capabilities:
         return _PROBE in self._text_with_parts(content_parts("?", _PROBE))
 
     @functools.cached_property
+    def image_placeholder(self) -> str:
+        """What it writes for an image among a user's parts. It is empty if it doesn't read such parts."""
+        parts = [*content_parts(_PROBE), {"type": "image", "unread": _UNREAD}, *content_parts(_RESULT)]
+        text = self._text([{"role": "user", "content": parts}])
+        if _UNREAD in text or _RESULT not in text:
+            return ""
+        return text.partition(_PROBE)[2].partition(_RESULT)[0].strip()
+
+    @functools.cached_property
     def empty_reply(self) -> str | list[dict[str, str]]:
         """The least content that it takes in a reply with no calls."""
         user = new_turn("user", _PROBE)

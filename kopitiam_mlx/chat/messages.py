@@ -9,13 +9,32 @@ from ..errors import InputError
 
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 CALL_ID_LENGTH = 9  # Every template accepts ids of this length, and some accept no other.
+# It replaces what the model can't read in a tool's result. Refusing that would end an agent's whole chat.
+NOT_TEXT = "[something that isn't text was left out here]"
+
+
+class ImageUrl(Struct):
+    """Where an image is. Only a `data:` URL is taken."""
+
+    url: str
 
 
 class Part(Struct):
-    """One part of a message's content. A part without text, such as an image, is refused."""
+    """One part of a message's content: a text, or an image as a URL or as a file's bytes. Any other is refused."""
 
     type: str
     text: str | None = None
+    image_url: ImageUrl | str | None = None
+    image: bytes | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.image_url is not None or self.image is not None
+
+    @property
+    def url(self) -> str:
+        """An image's URL, in whichever form it came."""
+        return self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url or ""
 
 
 class Function(Struct):
@@ -47,6 +66,10 @@ class Message(Struct):
     def reasoning_text(self) -> str:
         """Its reasoning, under whichever name it came."""
         return self.reasoning_content or self.reasoning or ""
+
+    @property
+    def image_count(self) -> int:
+        return sum(part.is_image for part in self.content) if isinstance(self.content, list) else 0
 
 
 class Signature(Struct):
@@ -84,6 +107,10 @@ class Chat(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
 
     @property
+    def image_count(self) -> int:
+        return sum(message.image_count for message in self.messages)
+
+    @property
     def offered(self) -> list[Signature]:
         """The tools that the model is told about. `tool_choice` doesn't change them, so the prompt stays cached."""
         return [tool.function for tool in self.tools]
@@ -108,9 +135,14 @@ def text_of(content: str | list[Part] | None) -> str:
     texts = []
     for part in content:
         if part.text is None:
-            raise InputError(f"this model takes only text, not a part of type {part.type[:40]!r}")
+            raise unreadable_part(part.type)
         texts.append(part.text)
     return "\n".join(texts)
+
+
+def unreadable_part(kind: str) -> InputError:
+    """The error for a part of this type that is neither a text nor an image."""
+    return InputError(f"a message may hold only text and inline images, and this part of type {kind[:40]!r} is neither")
 
 
 def new_call_id() -> str:

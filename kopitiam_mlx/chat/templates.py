@@ -9,6 +9,7 @@ from . import sandbox
 from .capabilities import Capabilities, Turn, Variables, new_turn, tool_definition
 from .conversation import turns_for
 from .efforts import reasoning_variables, with_accepted_effort
+from .images import with_image_parts, without_placeholders
 from .messages import Chat, Message
 from .notation import Syntax
 from .opening import ReasoningState, open_reply
@@ -58,6 +59,7 @@ class Template:
         continued = _continued_message(chat)
         history = chat.messages if continued is None else chat.messages[:-1]
         turns = turns_for(history, tools, self.syntax, self._capabilities, self._quoter)
+        turns = [with_image_parts(turn, self._capabilities) for turn in turns]
         rendered = self._with_open_turn(self._render(turns, variables), variables)
         opening = open_reply(
             rendered,
@@ -87,7 +89,8 @@ class Template:
 
     def _render(self, turns: list[Turn], variables: Variables) -> str:
         defaults = {"messages": turns, "add_generation_prompt": True}
-        return sandbox.render(self.source, {**self.tokens, **defaults, **variables})
+        text = sandbox.render(self.source, {**self.tokens, **defaults, **variables})
+        return without_placeholders(text, self._capabilities)
 
     def _with_open_turn(self, text: str, variables: Variables) -> str:
         """A template may close the assistant's turn and open no other, as Gemma 4's does after text beside a call."""

@@ -2,12 +2,14 @@
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import ContextError, InputError
 from ..support.text import counted, printable
 from . import options, replying
+from .images import ImageFile, TypedMessage, typed_path, with_dropped_files
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -16,9 +18,10 @@ if TYPE_CHECKING:
 HELP = """\
 Enter sends. For a new line, press Alt-Enter or end the line with a backslash. Pasted lines stay together.
 Up and Down go through earlier messages. Ctrl-C clears the line, or drops a reply.
-/reset  start again
-/help   show this
-/quit   leave, as Ctrl-D does"""
+/image FILE  send an image with the next message, as dropping a file here does
+/reset       start again
+/help        show this
+/quit        leave, as Ctrl-D does"""
 KEPT_FOR_REPLY = 0.25  # Old turns are dropped until this fraction of the context is free.
 
 
@@ -67,11 +70,23 @@ class _Conversation:
 
     def reset(self) -> None:
         self._messages: list[dict[str, Any]] = []
+        self._attached: list[ImageFile] = []
         self._replies = 0
+
+    def attach(self, paths: Sequence[Path]) -> None:
+        """Keep these images for the next message."""
+        images = list(map(ImageFile.read, paths))
+        for image in images:
+            image.check(self._engine)
+        self._attached += images
+        for image in images:
+            print(f"[attached {printable(image.path.name)}]", file=sys.stderr)
 
     def answer(self, text: str) -> None:
         """Stream a reply to the text. The conversation changes only if the reply ends."""
-        messages = [*self._messages, replying.message("user", text)]
+        images = self._attached
+        self._attached = []  # One that is refused mustn't spoil the next message too.
+        messages = [*self._messages, replying.message("user", text, images)]
         dropped, job = self._fitted(messages)
         if dropped:
             print(f"[the context is full: dropped the oldest {counted(dropped // 2, 'turn')}]", file=sys.stderr)
@@ -103,6 +118,16 @@ class _Conversation:
         return self._engine.preparer.jobs(request)[0]
 
 
+def _message_in(line: str, takes_dropped_files: bool) -> TypedMessage:
+    """A path in piped text is only text, since that may be anyone's."""
+    command, _, name = line.partition(" ")
+    if command != "/image":
+        return with_dropped_files(line) if takes_dropped_files else TypedMessage(line, [])
+    if not name:
+        raise InputError("write /image FILE")
+    return TypedMessage("", [typed_path(name)])
+
+
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     with replying.start_engine(arguments) as engine:
@@ -119,8 +144,11 @@ def run(arguments: argparse.Namespace) -> int:
                     conversation.reset()
                 elif text == "/help":
                     print(HELP, file=sys.stderr)
-                elif text:
-                    conversation.answer(text)
+                else:
+                    message = _message_in(text, takes_dropped_files=is_typed and engine.has_vision)
+                    conversation.attach(message.paths)
+                    if message.text:
+                        conversation.answer(message.text)
             except InputError as error:
                 print(f"kopitiam-mlx: {printable(error)}; the chat is as it was", file=sys.stderr)
                 status = 0 if is_typed else options.ERROR

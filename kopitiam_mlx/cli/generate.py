@@ -2,9 +2,11 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from ..errors import InputError
 from . import replying
+from .images import ImageFile
 
 MAX_PROMPT_BYTES = 16 << 20
 
@@ -15,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     # With nargs="?", argparse would refuse a prompt that follows an option.
     parser.add_argument("text", metavar="[PROMPT]", help="it follows anything piped in").required = False
     parser.add_argument("-p", "--prompt", metavar="TEXT", help="the same as PROMPT")
+    parser.add_argument("--image", action="append", default=[], type=Path, metavar="FILE", help="it may be repeated")
     parser.add_argument("--raw", action="store_true", help="continue the text, without the chat template")
 
 
@@ -46,11 +49,16 @@ def run(arguments: argparse.Namespace) -> int:
     text = _prompt(arguments)
     if arguments.raw and arguments.system:
         raise InputError("--system needs the chat template, which --raw leaves out")
+    if arguments.raw and arguments.image:
+        raise InputError("--image needs the chat template, which --raw leaves out")
+    images = list(map(ImageFile.read, arguments.image))
     with replying.start_engine(arguments, defaults=replying.reply_options(arguments), cache_memory=0) as engine:
-        if arguments.raw or not (engine.preparer.prompter.has_template or arguments.system):
+        for image in images:
+            image.check(engine)
+        if arguments.raw or not (engine.preparer.prompter.has_template or arguments.system or images):
             replying.stream(engine.complete(text))
         else:
             replying.note_missing_template(engine)
-            messages = [*replying.opening(arguments), replying.message("user", text)]
+            messages = [*replying.opening(arguments), replying.message("user", text, images)]
             replying.stream(engine.chat(messages, think=arguments.think))
     return 0

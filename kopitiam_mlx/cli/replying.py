@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from ..errors import InputError
@@ -12,6 +12,7 @@ from ..support.collector import collecting_rarely, skip_collection_at_exit
 from ..support.text import counted, printable
 from ..support.threads import set_threads
 from . import options
+from .images import ImageFile
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -37,6 +38,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache-type", choices=[kind.value for kind in CacheType], help=cache_type_help)
     add("--no-wire", dest="wire", action="store_false", help="on a Mac, let macOS page the weights out")
     add("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to guess tokens with")
+    projector = parser.add_mutually_exclusive_group().add_argument
+    projector("--mmproj", default=True, metavar="FILE", help="to see images with (default: one beside the model)")
+    projector("--no-mmproj", dest="mmproj", action="store_false", help="take only text, and fetch no mmproj file")
+    add("--image-tokens", type=options.between(1, 2**20), metavar="N", help="the most that one image may take")
     add("--no-speculate", dest="speculate", action="store_false", help="never guess tokens ahead")
     add("--no-think", dest="think", action="store_false", default=None, help="ask the model not to reason first")
 
@@ -68,11 +73,18 @@ def start_engine(arguments: argparse.Namespace, **settings: Any) -> "Engine":
     start_worker_early()
     set_threads(arguments.threads)
     loading = {"dtype": arguments.dtype, "backend": arguments.backend, "wire": arguments.wire}
-    model, tokenizer = load_for_engine(arguments.model, context=arguments.context, memory=arguments.memory, **loading)
+    model, tokenizer = load_for_engine(
+        arguments.model,
+        context=arguments.context,
+        memory=arguments.memory,
+        mmproj=arguments.mmproj,
+        image_tokens=arguments.image_tokens,
+        **loading,
+    )
     draft = None
     if arguments.draft and arguments.speculate:
         memory_left = arguments.memory and arguments.memory - model.runtime.footprint.weight_bytes
-        draft = load_for_engine(arguments.draft, memory=memory_left, **loading)
+        draft = load_for_engine(arguments.draft, memory=memory_left, mmproj=False, **loading)
     from ..engine.engine import Engine
 
     return Engine(
@@ -99,9 +111,11 @@ def reply_options(arguments: argparse.Namespace) -> "ReplyOptions":
     return cast("ReplyOptions", {name: getattr(arguments, name) for name in _OPTIONS})
 
 
-def message(role: str, content: str) -> dict[str, str]:
-    """A chat message with a user's text."""
-    return {"role": role, "content": checked_text(content)}
+def message(role: str, text: str, images: Sequence[ImageFile] = ()) -> dict[str, Any]:
+    """A chat message with a user's text, after any images."""
+    text = checked_text(text)
+    parts = [{"type": "image", "image": image.data} for image in images]
+    return {"role": role, "content": [*parts, {"type": "text", "text": text}] if images else text}
 
 
 def checked_text(text: str) -> str:

@@ -90,6 +90,11 @@ def run(arguments: argparse.Namespace) -> int:
         )
         if engine.context_with_q8_0 > budget.context:
             log.info(f"With --cache-type q8_0, a context of {engine.context_with_q8_0:,} tokens would fit.")
+        if projector := engine.preparer.images.vision.projector:
+            weights = byte_size(projector.weight_bytes)
+            log.info(
+                f"It sees images through {printable(projector.name)}, which takes {weights} from the first one on."
+            )
         if not (key or access.is_local):
             log.info("Anyone who can reach this address may use the model; see --api-key.")
         server = Server(application(Service(engine, name, arguments.think, arguments.queue), access), stop)

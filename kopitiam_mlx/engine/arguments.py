@@ -12,6 +12,7 @@ from ..models import load_for_engine
 from ..models.interface import EngineTokenizer, Model
 from ..support.sizes import Size, optional_bytes
 from .disk.folder import CacheFolder
+from .images.sources import image_bytes
 from .reply import Reply, as_tool_call
 
 ModelSource = tuple[Model, EngineTokenizer] | ModelPath  # the result of `km.load`, or what it takes
@@ -41,7 +42,7 @@ def loaded_model(source: Any, name: str, **loading: Any) -> LoadedModel:
 def loaded_draft(source: object, target: LoadedModel) -> Model:
     """A draft model that suits the target. A path is loaded onto the target's backend."""
     runtime = target.model.runtime
-    draft = loaded_model(source, "draft", backend=runtime.backend.name, wire=runtime.is_wired)
+    draft = loaded_model(source, "draft", backend=runtime.backend.name, wire=runtime.is_wired, mmproj=False)
     ours = target.tokenizer.vocabulary
     theirs = draft.tokenizer.vocabulary
     shared = sum(map(operator.eq, ours.tokens, theirs.tokens))
@@ -86,7 +87,7 @@ def text_or_ids(prompt: Any, name: str) -> str | list[int]:
 
 
 def plain_messages(messages: Any) -> Any:
-    """The messages, with any of our own replies and calls among them put into OpenAI's shapes."""
+    """The messages, with any of our own replies, calls and images among them put into a `Chat`'s shapes."""
     if not isinstance(messages, list | tuple):
         raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}]')
     return list(map(_plain_message, messages))
@@ -98,4 +99,13 @@ def _plain_message(message: Any) -> Any:
             return message.wait().message
         case {"tool_calls": [*calls]}:
             return {**message, "tool_calls": [as_tool_call(call) if isinstance(call, Call) else call for call in calls]}
+        case {"content": [*parts]}:
+            return {**message, "content": list(map(_plain_part, parts))}
     return message
+
+
+def _plain_part(part: Any) -> Any:
+    match part:
+        case {"image": source} if source is not None:
+            return {**part, "image": image_bytes(source)}
+    return part

@@ -57,7 +57,8 @@ def decode_loop_for(
     ]
     budget = Budget(footprints, sequences, model.description.context, settings.memory, settings.cache_memory)
     disk = _disk_cache(settings.cache_folder, sequences, model, draft_model) if settings.cache_folder else None
-    return DecodeLoop(Scheduler(sequences, budget, settings.parallel, disk), settings.speculate, metrics)
+    scheduler = Scheduler(sequences, budget, settings.parallel, disk)
+    return DecodeLoop(scheduler, settings.speculate, metrics, projector=model.runtime.projector)
 
 
 def _disk_cache(

@@ -78,7 +78,7 @@ class Batcher:
             return None
         running = self._scheduler.running
         decoding = [work.job for work in in_flight.decodes]
-        if any(job.runs_alone for job in running) or self._due_for_prefill(running, decoding):
+        if any(job.runs_alone or job.awaits_image for job in running) or self._due_for_prefill(running, decoding):
             return None
         if self._speculator and (self._speculator.plan(decoding) or any(map(self._speculator.is_behind, decoding))):
             return None
@@ -102,7 +102,8 @@ class Batcher:
 
     def _due_for_prefill(self, jobs: Sequence[Job], decoding: Sequence[Job]) -> list[Job]:
         allows_long = self.pacer.allows_long_prefill or not decoding
-        return [job for job in jobs if job.prefill_left and (allows_long or not _is_long(job))]
+        ready = [job for job in jobs if job.prefill_left and not job.awaits_image]
+        return [job for job in ready if allows_long or not _is_long(job)]
 
     def _draft_plan(self, jobs: Sequence[Job]) -> DraftPlan | None:
         plan = self._speculator.plan(jobs) if self._speculator and jobs else None
@@ -127,11 +128,13 @@ class Batcher:
         jobs = [job for job in jobs if _is_scored(job) == is_scored]
         self.latest_chunk = self._chunk_size(jobs, decodes, is_scored)
         tokens_left = self.latest_chunk
-        prefills = []
+        prefills: list[Work] = []
         for job in jobs:
             work = _prefill(job, self.latest_chunk)
-            if len(work.segment.tokens) <= tokens_left:
-                tokens_left -= len(work.segment.tokens)
+            length = len(work.segment.tokens)
+            if length <= tokens_left or not prefills:  # A two-way image may be longer than a chunk.
+                tokens_left -= length
+                self.latest_chunk = max(self.latest_chunk, length)
                 prefills.append(work)
         return prefills
 
@@ -173,10 +176,11 @@ def _decode(job: Job, latest: Tokens, drafts: Tokens = ()) -> Work:
         tokens = [*latest, *drafts] if drafts else latest
     state = job.state
     start = state.cache.length
+    position = job.images.position_at(start) if job.images else start
     segment = Segment(
         state.cache,
         tokens,
-        range(start, start + len(tokens)),
+        range(position, position + len(tokens)),
         logits_wanted=len(tokens),
         wants_hidden=_drafter_takes_hidden(job),
         long_rope=state.long_rope,
@@ -196,6 +200,8 @@ def _prefill(job: Job, chunk: int) -> Work:
     prompt_end = job.prompt_length - 1 if job.decoder else job.prompt_length
     stops = [start + chunk, start + job.prefill_left, prompt_end, *job.reservation.checkpoints]
     stop = min(length for length in stops if length > start)
+    if job.images:
+        stop = job.images.chunk_stop(start, stop)
     segment = Segment(
         state.cache,
         job.tokens[start:stop],
@@ -205,4 +211,6 @@ def _prefill(job: Job, chunk: int) -> Work:
         long_rope=state.long_rope,
         is_prompt=start < prompt_end,
     )
+    if job.images:
+        segment = job.images.with_rows(segment, start, job.image_rows)
     return Work(job, segment, start)

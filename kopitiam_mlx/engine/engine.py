@@ -92,7 +92,7 @@ class Engine:
         atexit.register(self.close)
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[ChatOptions]) -> Reply:
-        """Start an answer to messages in OpenAI's shapes."""
+        """Start an answer to messages in OpenAI's shapes. A part may also be `{"type": "image", "image": path}`."""
         return self.submit(self.chat_request(messages, **options))[0]
 
     def complete(self, prompt: str | TokenIds, **options: Unpack[ReplyOptions]) -> Reply:
@@ -117,6 +117,11 @@ class Engine:
     def context(self) -> int:
         """The most tokens of a prompt and its reply: the model's context, or what fits in memory."""
         return self.budget.context
+
+    @property
+    def has_vision(self) -> bool:
+        """Whether a chat may have images."""
+        return self.preparer.images.vision.projector is not None
 
     @property
     def context_with_q8_0(self) -> int:
@@ -195,6 +200,7 @@ class Engine:
         def renewed() -> DecodeLoop:
             loop = self._new_loop()
             self.preparer.traits = traits_of(self._model, loop.scheduler)
+            self.preparer.images.vision = self.preparer.traits.vision
             return loop
 
         self._worker.replace_loop(renewed)

@@ -9,8 +9,10 @@ import numpy as np
 
 from ..errors import ContextError, InputError
 from ..graph.nodes import needs_long_factors
+from ..vision.interface import CheckedImage
 from .decoding import Decoder
 from .drafting.lookup import DraftHistory
+from .images.prompt import PromptImages
 from .observers import PromptObserver
 from .reply import Finish, Reply
 from .sequence import SequenceState
@@ -61,6 +63,7 @@ class Job:
         observer: PromptObserver | None = None,
         speculates: bool = False,
         short_range: int | None = None,
+        images: PromptImages | None = None,
     ) -> None:
         if not reply.prompt:
             raise InputError("the prompt is empty")
@@ -73,7 +76,11 @@ class Job:
         self.observer = observer
         self.sharing = sharing
         self.short_range = short_range  # LongRoPE's
-        self.prompt = np.array(reply.prompt, np.int64)
+        self.prompt = np.array(reply.prompt, np.int64)  # as the prefix cache knows it
+        self.images = images
+        self.image_rows: np.ndarray | None = None  # of its `next_image`, once that has been encoded
+        if images:
+            images.write_keys(self.prompt)
         self.tokens = list(reply.prompt)  # and then the reply's
         self.max_length = context if max_tokens < 0 else min(len(self.prompt) + max_tokens, context)
         self.draft_history = DraftHistory() if speculates else None
@@ -105,12 +112,30 @@ class Job:
         return max(prefill_end - self.state.cache.length, 0)
 
     @property
+    def next_image(self) -> CheckedImage | None:
+        """The first image that isn't yet whole in its cache."""
+        return self.images.next_image(self.state.length) if self.images else None
+
+    @property
+    def awaits_image(self) -> bool:
+        """Whether its prefill has to wait until an image has been encoded."""
+        return self.images is not None and self.image_rows is None and self.next_image is not None
+
+    @property
     def needs_long_rope(self) -> bool:
         return needs_long_factors(self.short_range, len(self.tokens))
 
     @property
     def has_generated(self) -> bool:
         return len(self.tokens) > len(self.prompt)
+
+    def keys(self) -> np.ndarray:
+        """All its tokens, as the prefix cache knows them."""
+        return np.concatenate([self.prompt, np.array(self.tokens[self.prompt_length :], np.int64)])
+
+    def limit_to(self, context: int) -> None:
+        """End within a context that has shrunk since the job was made, or else with its next token."""
+        self.max_length = min(self.max_length, max(context, len(self.tokens) + 1))
 
     def add_token(self, token: int) -> None:
         """Add a generated token to the sequence, and note the time."""
@@ -146,6 +171,6 @@ class Job:
 
     def release(self) -> None:
         """Give up its cache. If it hasn't finished, it will prefill its tokens again and go on as before."""
-        self._state = self._reservation = None
+        self._state = self._reservation = self.image_rows = None
         if self.status is Status.RUNNING:
             self.status = Status.WAITING

@@ -7,8 +7,10 @@ from typing import cast
 import mlx.core as mx
 
 from ..errors import KopitiamError
+from ..vision.interface import Projector
 from .batching import Batch, Batcher, Work
 from .drafting.speculator import DrafterError, Source, Speculator, StepOutcome
+from .images.encoder import ImageEncoder
 from .job import Status
 from .metrics import Metrics
 from .scheduler import Scheduler, checkpoint_if_due
@@ -27,12 +29,14 @@ class DecodeLoop:
         speculates: bool,
         metrics: Metrics | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        projector: Projector | None = None,
     ) -> None:
         self.scheduler = scheduler
         self.metrics = metrics or Metrics()
         self.speculator = Speculator(scheduler) if speculates else None
         self._runner = scheduler.sequences.runner
         self._batcher = Batcher(scheduler, self.speculator)
+        self._image_encoder = ImageEncoder(projector, scheduler.budget, clock) if projector else None
         self._in_flight: list[Batch] = []  # the oldest first
         self._clock = clock
         self._step_start = 0.0
@@ -76,6 +80,8 @@ class DecodeLoop:
             self._commit_oldest()
         self.scheduler.update()
         self._finish_jobs_with_no_work()
+        if self._image_encoder:
+            self.metrics.prompt_seconds += self._image_encoder.advance(self.scheduler.running)
         self._step_start = self._clock()
         return self._batcher.next_batch()
 

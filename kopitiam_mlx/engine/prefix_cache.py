@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .images.prompt import outside_images
 from .sequence import SequenceState
 
 MOST_ENTRIES = 256  # Every admission is compared with them all, and each takes a memory mapping for each layer.
@@ -16,7 +17,7 @@ MOST_ENTRIES = 256  # Every admission is compared with them all, and each takes 
 class Prefix:
     """Some tokens, and a state that holds them."""
 
-    tokens: np.ndarray
+    tokens: np.ndarray  # An image's are its keys.
     state: SequenceState
     scope: Hashable  # Only requests in the same scope may share it.
     prompt_length: int
@@ -57,7 +58,7 @@ class PrefixCache:
         longest_shared = 0
         for prefix in (*running, *self.entries):
             if prefix.scope == scope and prefix.state.long_rope == long_rope:
-                shared = shared_length(prefix.tokens, tokens)
+                shared = outside_images(tokens, shared_length(prefix.tokens, tokens))
                 usable = prefix.state.cache.restorable_length(shared)
                 longest_shared = max(longest_shared, shared)
                 if usable and usable >= best.length:

@@ -1,5 +1,7 @@
 """From a chat to its prompt's token ids, through whichever of a file's templates suits it."""
 
+import bisect
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..chat.messages import Chat
@@ -7,7 +9,9 @@ from ..chat.syntaxes import syntax_of
 from ..chat.templates import CHATML, Prompt, Template
 from ..files.model import ModelFile
 from ..models.interface import EngineTokenizer
+from ..vision.interface import CheckedImage
 from .codec import Codec
+from .images.prompt import ImageRun, laid_out
 
 _TEMPLATE_KEY = "tokenizer.chat_template"
 
@@ -18,12 +22,14 @@ class ChatPrompt(NamedTuple):
     rendered: Prompt
     ids: list[int]
     boundaries: list[int]  # the lengths, in tokens, that later prompts are likely to share
+    runs: Sequence[ImageRun] = ()
 
 
 class Prompter:
-    """Renders and tokenizes chats for one model, from any thread."""
+    """Renders and tokenizes chats for one model, from any thread. `row_token` holds the places of an image's rows."""
 
-    def __init__(self, tokenizer: EngineTokenizer) -> None:
+    def __init__(self, tokenizer: EngineTokenizer, row_token: str = "") -> None:
+        self._row_id = tokenizer.vocabulary.ids.get(row_token, 0) if row_token else 0
         sources = _named_templates(tokenizer.vocabulary.file)
         default = tokenizer.chat_template or sources.get("default") or next(iter(sources.values()), None)
         self.has_template = bool(default)
@@ -33,17 +39,42 @@ class Prompter:
         control_tokens = self.codec.control_tokens.values()
         self.templates = {name: Template(source, special_tokens, control_tokens) for name, source in sources.items()}
 
-    def prompt(self, chat: Chat, context: int | None = None, finds_boundaries: bool = False) -> ChatPrompt:
-        """The chat's prompt. One that is far too long for the `context` is refused before all of it is tokenized."""
+    def prompt(
+        self,
+        chat: Chat,
+        context: int | None = None,
+        finds_boundaries: bool = False,
+        images: Sequence[CheckedImage] = (),
+    ) -> ChatPrompt:
+        """The chat's prompt. One that is far too long for the `context` is refused before all of it is tokenized.
+
+        `images` are those that its marks stand for.
+        """
         template = self.templates.get(_template_name_for(chat), self.templates["default"])
         rendered = template.prompt(chat, finds_boundaries)
-        if not rendered.quoted and not rendered.boundaries:  # Tokenizing is quicker without positions.
+        runs: list[ImageRun] = []
+        if images:
+            rendered, runs = laid_out(rendered, images)
+        if not (rendered.quoted or rendered.boundaries or runs):  # Tokenizing is quicker without positions.
             return ChatPrompt(rendered, self.codec.with_bos(self.codec.encode(rendered.text, context)), [])
         located = self.codec.locate(rendered.text, rendered.quoted, context)
         ids = self.codec.with_bos(located.ids)
         added_at_start = len(ids) - len(located.ids)
         boundaries = [added_at_start + located.tokens_before(offset) for offset in rendered.boundaries if offset]
-        return ChatPrompt(rendered, ids, boundaries)
+        runs = [run._replace(start=added_at_start + bisect.bisect_right(located.ends, run.start)) for run in runs]
+        return self._with_rows(rendered, ids, boundaries, runs)
+
+    def _with_rows(self, rendered: Prompt, ids: list[int], boundaries: list[int], runs: list[ImageRun]) -> ChatPrompt:
+        """Make places for the runs' rows among the text's tokens."""
+        placed = []
+        added = 0
+        for run in runs:
+            start = run.start + added
+            ids[start:start] = [self._row_id] * run.grid.size
+            boundaries = [length + run.grid.size if length > start else length for length in boundaries]
+            placed.append(run._replace(start=start))
+            added += run.grid.size
+        return ChatPrompt(rendered, ids, boundaries, placed)
 
 
 def _named_templates(file: ModelFile) -> dict[str, str]:

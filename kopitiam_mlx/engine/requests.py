@@ -1,6 +1,7 @@
 """Turning a request into jobs: templates, tokens and grammars. This runs in the caller's thread."""
 
 import functools
+import secrets
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from ..models.interface import EngineTokenizer, Model
 from .constraints import Constraint, GrammarCompiler
 from .decoding import Decoder, ReasoningBudget
 from .guiding import CallGuide
+from .images.intake import ImageIntake, Vision, vision_of
+from .images.prompt import PromptImages
 from .job import Job, Sharing
 from .observers import Pooler, PromptScorer
 from .options import Options
@@ -41,6 +44,7 @@ class ModelTraits(NamedTuple):
     short_range: int | None  # LongRoPE's
     is_async: bool
     needs_checkpoints: bool
+    vision: Vision = Vision()
 
 
 def traits_of(model: Model, scheduler: Scheduler) -> ModelTraits:
@@ -50,6 +54,7 @@ def traits_of(model: Model, scheduler: Scheduler) -> ModelTraits:
         short_range=model.description.short_range,
         is_async=scheduler.sequences.runner.is_async,
         needs_checkpoints=scheduler.sequences.needs_checkpoints,
+        vision=vision_of(model, scheduler.sequences.runner),
     )
 
 
@@ -68,6 +73,7 @@ class _TokenizedPrompt(NamedTuple):
     reasoning_budget: ReasoningBudget | None = None
     call_grammar: ReplyGrammar | None = None  # if the reply may call a tool
     banned: Sequence[int] = ()
+    images: PromptImages | None = None
 
 
 class Preparer:
@@ -76,7 +82,9 @@ class Preparer:
     def __init__(self, tokenizer: EngineTokenizer, traits: ModelTraits) -> None:
         self.file = tokenizer.vocabulary.file
         self.traits = traits
-        self.prompter = Prompter(tokenizer)
+        self.images = ImageIntake(traits.vision)
+        projector = traits.vision.projector
+        self.prompter = Prompter(tokenizer, projector.row_token if projector else "")
         self.codec = self.prompter.codec
         self._compiler = GrammarCompiler(self.codec)
         ids = range(len(self.codec.vocabulary.tokens))
@@ -84,7 +92,8 @@ class Preparer:
 
     def count(self, chat: Chat) -> int:
         """The tokens that the chat's prompt would have."""
-        return len(self.prompter.prompt(chat).ids)
+        marked = self.images.marked(chat)
+        return len(self.prompter.prompt(marked.chat, images=marked.images).ids)
 
     def jobs(self, request: Request) -> list[Job]:
         """A job for each of the request's choices."""
@@ -117,12 +126,17 @@ class Preparer:
                 observer=PromptScorer(reply, sampler) if options.prompt_logprobs else None,
                 speculates=options.speculate,
                 short_range=self.traits.short_range,
+                images=prompt.images,
             )
 
         return list(map(job, range(request.choices)))
 
     def _from_chat(self, chat: Chat, options: Options) -> _TokenizedPrompt:
-        prompt, ids, boundaries = self.prompter.prompt(chat, self.traits.context, self.traits.needs_checkpoints)
+        marked = self.images.marked(chat, options.cache_salt if options.cache_prompt else secrets.token_hex())
+        traits = self.traits
+        prompt, ids, boundaries, runs = self.prompter.prompt(
+            marked.chat, traits.context, traits.needs_checkpoints, marked.images
+        )
         tools = _callable_tools(chat, prompt.syntax)
         answer = _answer_rule(chat, options)
         grammar = ReplyGrammar(prompt.syntax, tools, chat.parallel_tool_calls, answer)
@@ -141,6 +155,7 @@ class Preparer:
             reasoning_budget=reasoning_budget,
             call_grammar=grammar if tools else None,
             banned=self._opening_tags(prompt.syntax) if forbids_calls else (),
+            images=self.images.placed(marked, runs),
         )
 
     def _opening_tags(self, syntax: Syntax) -> list[int]:

@@ -4,18 +4,19 @@ import re
 import sys
 
 from ..errors import InputError, ModelFileError, require_extra
-from ..support.text import printable
-from .companions import Role, certain_role, likely_role
+from ..support.text import byte_size, printable
+from .companions import Role, among, certain_role, likely_role
 from .shards import shard_names
 
 _NAME = re.compile(r"hf:(?P<repo>[^/:]+/[^/:]+)(?:/(?P<file>.+)|:(?P<quant>[\w.-]+))?")
 _USUAL_QUANTS = ("Q4_K_M", "Q8_0")  # in order of preference, for a name that gives no quantization
 
 
-def fetch(name: str, role: Role = Role.MODEL) -> str:
+def fetch(name: str, role: Role = Role.MODEL, with_projector: bool = False) -> str:
     """Download a file and its shards into the Hugging Face cache, and return the path of one of them.
 
-    For a name that gives no file, `role` says which of the repository's files to choose among.
+    For a name that gives no file, `role` says which of the repository's files to choose among. If a model is
+    being downloaded for the first time, `with_projector` brings the repository's mmproj file too.
     """
     match = _NAME.fullmatch(name)
     if not match:
@@ -26,12 +27,35 @@ def fetch(name: str, role: Role = Role.MODEL) -> str:
     repo = match["repo"]
     try:
         file = match["file"] or _file_for(name, match["quant"], _repo_files(repo), role)
+        if with_projector:  # It comes first, so that it isn't lost if the long download has to be resumed.
+            _fetch_projector(repo, file)
         paths = [hf_hub_download(repo, shard) for shard in shard_names(file)]
         return paths[0]
     except ModelFileError:
         raise
     except Exception as error:  # The client lets through the errors of whichever HTTP library it uses.
         raise ModelFileError(f"{name} can't be fetched: {' '.join(str(error).split())}") from error
+
+
+def _fetch_projector(repo: str, model: str) -> None:
+    """A model that has been downloaded already is left as it is. Without its projector, it still runs on text."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+
+    if isinstance(try_to_load_from_cache(repo, shard_names(model)[0]), str):
+        return
+    try:
+        files = _repo_files(repo)
+        projectors = among(files, model, Role.PROJECTOR) if model in files else []
+        if projectors and not isinstance(try_to_load_from_cache(repo, projectors[0]), str):
+            size = byte_size(get_hf_file_metadata(hf_hub_url(repo, projectors[0])).size or 0)
+            _say(f"fetching {projectors[0]} ({size}) too, so that the model can see images; --no-mmproj leaves it out")
+            hf_hub_download(repo, projectors[0])
+    except Exception as error:
+        _say(f"no mmproj file was fetched from {repo}: {' '.join(str(error).split())}")
+
+
+def _say(message: str) -> None:
+    print(printable(f"kopitiam-mlx: {message}"), file=sys.stderr)
 
 
 def _repo_files(repo: str) -> list[str]:
@@ -59,7 +83,7 @@ def _file_for(name: str, quant: str | None, files: list[str], role: Role) -> str
         found = ", ".join(first_shards) or "none"
         raise ModelFileError(f"{name}: no such model; the repository's GGUF files are: {found}")
     if len(matches) > 1 or not quant:
-        print(printable(f"kopitiam-mlx: {name} is taken to mean {matches[0]}"), file=sys.stderr)
+        _say(f"{name} is taken to mean {matches[0]}")
     return matches[0]
 
 

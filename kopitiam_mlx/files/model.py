@@ -146,12 +146,12 @@ def type_name(type_id: int) -> str:
     return names.get(type_id, f"id {type_id}")
 
 
-def open_model(path: ModelPath, role: Role = Role.MODEL) -> ModelFile:
-    """Read the headers of a model, given any of its files or an `hf:` name. `role` chooses within a repository."""
+def open_model(path: ModelPath, role: Role = Role.MODEL, with_projector: bool = False) -> ModelFile:
+    """Read the headers of a model, given any of its files or an `hf:` name. The other arguments are `hub.fetch`'s."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
         raise InputError(f"a model is a path or an hf: name, not {path!r}")
     name = os.fspath(path)
-    file = DataFile(hub.fetch(name, role) if name.startswith("hf:") else name)
+    file = DataFile(hub.fetch(name, role, with_projector) if name.startswith("hf:") else name)
     header = read_header(file)
     model = ModelFile(name, header.metadata, header.tensors)
     count = model.get("split.count", int, 1)

@@ -20,6 +20,8 @@ def load(
     context: int | None = None,
     memory: Size | None = None,
     wire: bool = True,
+    mmproj: ModelPath | bool = True,
+    image_tokens: int | None = None,
 ) -> tuple[Model, Tokenizer]:
     """Load a model and its tokenizer from a GGUF file, for `km.Engine` or for `mlx_lm.generate` and its relatives.
 
@@ -28,11 +30,21 @@ def load(
     - `memory` is a budget, in bytes or as a text such as "12G". A model that can't run in it, or in what the machine
       has, is refused before its weights are read.
     - `wire=False` lets macOS page the weights out.
+    - `mmproj` is the file through which the engine sees images. True takes a matching one beside the model, if there is
+      one, and False takes none. Its weights are read at the first image.
+    - `image_tokens` is the most tokens that one image may take.
     """
     require_extra("mlx_lm", "llm", "running a whole model")
     with meanwhile(import_transformers):
         model, tokenizer = load_for_engine(
-            path, dtype=dtype, backend=backend, context=context, memory=memory, wire=wire
+            path,
+            dtype=dtype,
+            backend=backend,
+            context=context,
+            memory=memory,
+            wire=wire,
+            mmproj=mmproj,
+            image_tokens=image_tokens,
         )
     from .for_mlx_lm.tokenizer import wrapped_for_mlx_lm
 
@@ -47,21 +59,30 @@ def load_for_engine(
     context: int | None = None,
     memory: Size | None = None,
     wire: bool = True,
+    mmproj: ModelPath | bool = True,
+    image_tokens: int | None = None,
 ) -> tuple[Model, EngineTokenizer]:
     """Like `load`, but the tokenizer has only what the engine needs, which saves importing transformers."""
     if not isinstance(context, int | None):
         raise InputError(f"context must be a whole number of tokens, not {context!r}")
     budget = optional_bytes(memory, "memory")
     require_extra("mlx_lm", "llm", "running a whole model")
+    from ..backends import get_backend
     from .describing.description import describe
     from .loading import build_model
+    from .projectors import chosen_projector
     from .text.tokenizer import build_tokenizer
 
-    file = open_model(path)
+    file = open_model(path, with_projector=mmproj is True)
     description = describe(file, dtype, context)
     tokenizer = build_tokenizer(file, description.vocabulary)
+    chosen_backend = get_backend(backend)
+    choice = chosen_projector(file, chosen_backend, mmproj, image_tokens)
     with file.held_open():
-        return build_model(description, backend, memory=budget, wire=wire), tokenizer
+        model = build_model(description, chosen_backend, memory=budget, wire=wire)
+    model.runtime.projector = choice.projector
+    model.runtime.projector_refusal = choice.refusal
+    return model, tokenizer
 
 
 def load_tokenizer(path: ModelPath) -> Tokenizer:

@@ -15,7 +15,7 @@ from ..engine.reply import Reply
 from ..engine.requests import Request
 from .answers import ApiAnswer, JsonObject, event
 from .blocks import BlockAnswer, ContentBlock
-from .content import message_text
+from .content import message_content, message_text, with_prefix
 from .exchange import Exchange
 from .failures import Refusal
 from .translating import ONE_PLAIN_CHOICE, ResponseFormat, chat_of, format_options, options_of, start_requests
@@ -157,7 +157,7 @@ def _chat_messages(message: AnthropicMessage) -> list[JsonObject]:
         return results
     rest = {
         "role": message.role,
-        "content": message_text(message.role, parts),
+        "content": message_content(message.role, parts),
         "reasoning_content": "\n".join(thoughts),
         "tool_calls": calls,
     }
@@ -165,9 +165,9 @@ def _chat_messages(message: AnthropicMessage) -> list[JsonObject]:
 
 
 def _tool_result(block: JsonObject) -> JsonObject:
-    content = message_text("tool", block.get("content"))
+    content = message_content("tool", block.get("content"))
     if block.get("is_error"):
-        content = f"Error: {content}"
+        content = with_prefix("Error: ", content)
     return {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
 
 

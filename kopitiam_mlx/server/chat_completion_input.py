@@ -1,4 +1,4 @@
-"""The messages and tools of a chat completion, reduced to the shapes that `Chat` takes: text and functions."""
+"""The messages and tools of a chat completion, reduced to the shapes that `Chat` takes: text, images and functions."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ..engine.options import checked
 from .answers import JsonObject
-from .content import message_text
+from .content import message_content, message_text
 from .custom_tools import InputFormat, as_function
 
 
@@ -57,9 +57,10 @@ def _plain_message(message: JsonObject) -> JsonObject:
     role = message.get("role")
     if role == "function":  # This and `function_call` are the API's older shapes.
         role = "tool"
-    content = message_text(role, message.get("content"))
+    content = message_content(role, message.get("content"))
     if refusal := message_text("assistant", message.get("refusal")):
-        content = f"{content}\n{refusal}" if content else refusal
+        text = message_text(role, content)
+        content = f"{text}\n{refusal}" if text else refusal
 
     calls = message.get("tool_calls")
     if isinstance(calls, list):

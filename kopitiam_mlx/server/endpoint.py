@@ -35,6 +35,7 @@ class Endpoint:
             await self._serve_post(exchange, send)
         finally:
             self._service.free_slots += 1
+            exchange.body_meter.release()
 
     async def _serve_post(self, exchange: Exchange, send: Send) -> None:
         try:

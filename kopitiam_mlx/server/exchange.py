@@ -15,11 +15,11 @@ from ..engine.job import Job
 from ..engine.reply import Reply, listener_that_sets
 from ..errors import InputError
 from .answers import ApiAnswer
+from .bodies import BodyLimits, BodyMeter
 from .failures import CLIENT_HUNG_UP, Refusal
-from .store import ResponseStore
+from .store import STORE_BYTES, ResponseStore
 
 T = TypeVar("T")
-MOST_BODY_BYTES = 16 << 20
 LARGE_BODY_BYTES = 1 << 19  # Larger requests are prepared one at a time, so that they can't stall the others.
 QUEUE = 256  # the requests that may wait, beyond those that the engine runs at once
 SILENCE_SECONDS = 120  # how long a client may take to send its body, or to accept a part of a stream
@@ -37,7 +37,8 @@ class Service:
         self.small_request_threads = ThreadPoolExecutor(4)
         self.large_request_thread = ThreadPoolExecutor(1)
         self.large_answer_thread = ThreadPoolExecutor(1)
-        self.responses = ResponseStore()
+        self.body_limits = BodyLimits(engine.has_vision)
+        self.responses = ResponseStore(max(STORE_BYTES, 2 * self.body_limits.most_bytes))
 
 
 class Exchange:
@@ -49,6 +50,7 @@ class Exchange:
         self.request = request
         self.body: dict[str, Any] = {}
         self.replies: list[Reply] = []
+        self.body_meter = BodyMeter(service.body_limits)
         self.is_cancelled = False
         self.news = asyncio.Event()  # It is set when a reply ends, or when one that is awaited gets a piece.
         self._executor = service.small_request_threads
@@ -65,16 +67,20 @@ class Exchange:
     def note_size(self, nbytes: int) -> None:
         """Say how much there is to prepare, which decides the thread for that."""
         if nbytes > LARGE_BODY_BYTES:
-            self._executor = self.service.large_request_thread
+            self.note_slow_work()
+
+    def note_slow_work(self) -> None:
+        """Prepare the rest on the thread for large requests."""
+        self._executor = self.service.large_request_thread
 
     async def _receive_body(self) -> bytearray:
-        _check_body_size(int(self.request.headers.get("content-length", 0)))
+        self.service.body_limits.check_size(int(self.request.headers.get("content-length", 0)))
         data = bytearray()
         try:
             async with asyncio.timeout(SILENCE_SECONDS):
                 async for chunk in self.request.stream():
                     data += chunk
-                    _check_body_size(len(data))  # A chunked body states no length.
+                    self.body_meter.check(data)  # A chunked body states no length.
         except (TimeoutError, ClientDisconnect):
             raise Refusal(408, "the body didn't arrive") from None
         return data
@@ -126,8 +132,3 @@ class Exchange:
             await self.news.wait()
         if self.is_cancelled:
             raise Refusal(CLIENT_HUNG_UP, "the client hung up")
-
-
-def _check_body_size(size: int) -> None:
-    if size > MOST_BODY_BYTES:
-        raise Refusal(413, f"the body is over the limit of {MOST_BODY_BYTES:,} bytes")

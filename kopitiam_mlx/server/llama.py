@@ -78,7 +78,7 @@ async def props(exchange: Exchange) -> JsonObject:
         "total_slots": engine.parallel,
         "model_alias": exchange.service.name,
         "model_path": exchange.service.name,  # The real path is private.
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": engine.has_vision, "audio": False},
         "chat_template": template.source,
         **template.tokens,
         "build_info": f"kopitiam-mlx {__version__}",

@@ -169,12 +169,14 @@ async def models(exchange: Exchange) -> JsonObject:
     """
     service = exchange.service
     context = service.engine.context
+    inputs = ["text", "image"] if service.engine.has_vision else ["text"]
     model = {
         "id": service.name,
         "object": "model",
         "created": service.created,
         "owned_by": "local",
         "meta": {"n_ctx": context},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         "type": "model",
         "display_name": service.name,
         "created_at": datetime.fromtimestamp(service.created, UTC),

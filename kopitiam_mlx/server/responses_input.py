@@ -8,8 +8,8 @@ from msgspec import Struct
 from ..engine.options import checked
 from ..errors import InputError
 from .answers import JsonObject
-from .content import message_text, record_text
-from .exchange import MOST_BODY_BYTES, Exchange
+from .content import message_content, message_text, record_text
+from .exchange import Exchange
 from .failures import Refusal
 
 _NOT_STORED = "isn't stored: it is too old, had store: false, or came before a restart. Send the whole conversation"
@@ -47,8 +47,9 @@ def all_items(exchange: Exchange, previous_response_id: str | None, given: list[
 
     # A small body can refer to a large item many times.
     stored_bytes = sum(len(item) for item in items if isinstance(item, bytes))
-    if stored_bytes > MOST_BODY_BYTES:
-        raise Refusal(413, f"the items that the request refers to are over the limit of {MOST_BODY_BYTES:,} bytes")
+    most_bytes = exchange.service.body_limits.most_bytes
+    if stored_bytes > most_bytes:
+        raise Refusal(413, f"the items that the request refers to are over the limit of {most_bytes:,} bytes")
     exchange.note_size(stored_bytes)
     return [msgspec.json.decode(item) if isinstance(item, bytes) else item for item in items]
 
@@ -70,7 +71,7 @@ def chat_messages(items: list[JsonObject]) -> list[JsonObject]:
         _add_item(messages, item)
     for message in messages:
         for name in ("content", "reasoning_content"):
-            if isinstance(message.get(name), list):
+            if message["role"] == "assistant" and name in message:
                 message[name] = "\n".join(message[name])
     return messages
 
@@ -83,7 +84,7 @@ def _add_item(messages: list[JsonObject], item: JsonObject) -> None:
             message = _assistant_message(messages, without=("content",))
             message.setdefault("content", []).append(message_text(role, item.get("content")))
         case "message":
-            messages.append({"role": role, "content": message_text(role, item.get("content"))})
+            messages.append({"role": role, "content": message_content(role, item.get("content"))})
         case "reasoning":
             if reasoning := message_text("assistant", item.get("content") or item.get("summary")):
                 message = _assistant_message(messages, without=("content", "reasoning_content"))
@@ -95,7 +96,7 @@ def _add_item(messages: list[JsonObject], item: JsonObject) -> None:
             calls = _assistant_message(messages).setdefault("tool_calls", [])
             calls.append({"id": call.call_id, "function": function})
         case "function_call_output" | "custom_tool_call_output":
-            output = message_text("tool", item.get("output"))
+            output = message_content("tool", item.get("output"))
             messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": output})
         case "additional_tools":
             pass  # They are offered with the request's other tools.

@@ -158,6 +158,8 @@ def chat_of(exchange: Exchange, fields: Mapping[str, Any]) -> Chat:
     chat = checked({"chat_template_kwargs": exchange.body.get("chat_template_kwargs"), **fields}, Chat)
     if chat.think is None and not chat.reasoning_effort and "enable_thinking" not in chat.chat_template_kwargs:
         chat.think = exchange.service.think
+    if chat.image_count and exchange.engine.has_vision:  # A small file can have many pixels to decode.
+        exchange.note_slow_work()
     return chat
 
 

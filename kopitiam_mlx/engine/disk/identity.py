@@ -15,7 +15,7 @@ from ...runner.layout import CacheLayout
 from ...support.storage import Remembered
 
 _READ_BYTES = 16 << 20
-_PARTS_THAT_SHAPE_A_CACHE = ("backends", "engine/disk", "graph", "models", "runner")
+_PARTS_THAT_SHAPE_A_CACHE = ("backends", "engine/disk", "engine/images", "graph", "models", "runner", "vision")
 
 
 def identity_of(model: Model, layout: CacheLayout) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runner.cache import SequenceCache
+from ..images.prompt import outside_images
 from ..prefix_cache import shared_length
 from .folder import CacheFile, CacheFolder
 
@@ -49,7 +50,7 @@ class _FileNames:
 
     def __init__(self, identity: bytes, tokens: np.ndarray) -> None:
         self._empty_hash = hashlib.blake2b(hashlib.blake2b(identity).digest(), digest_size=20)
-        self._tokens = tokens.astype("<u4")
+        self._tokens = tokens.astype("<i8")
         self._hash = self._empty_hash.copy()
         self._hashed = 0
 
@@ -81,7 +82,7 @@ class PrefixStore:
             if len(tokens) < cache.length + LEAST_GAIN:
                 return
             chain = self._chain(tokens)
-            length = chain[-1].stop if chain else 0
+            length = outside_images(tokens, chain[-1].stop if chain else 0)
             if cache.layout.needs_checkpoints:
                 length = self._last_checkpoint(tokens[:length])
             if length < cache.length + LEAST_GAIN or self._load(cache, tokens[:length], chain):

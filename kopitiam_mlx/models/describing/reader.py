@@ -7,7 +7,7 @@ from ...errors import InputError
 from ...files.blocks import Blocks
 from ...files.model import ModelFile
 from ...formats.matrix import BlockWeights
-from ...graph.nodes import Rope
+from ...graph.nodes import Rope, TwoWay
 from ...runner.layout import CacheLayout, KvShape
 from .layer import Layer
 from .parts import Experts, ModelPart, Norm, Table
@@ -38,6 +38,7 @@ class Definition(NamedTuple):
     dtype: str = "bfloat16"  # float16 where activations are known to stay in its range
     model_class: str = "Model"
     config_class: str = "ModelArgs"
+    two_way_layers: TwoWay = TwoWay.ALL  # for an image whose projector makes it two-way
 
 
 class ExpertCounts(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...graph.nodes import Rope
+from ...graph.nodes import Rope, TwoWay
 from ..describing.layer import Layer
 from ..describing.parts import Norm, Table
 from ..describing.reader import Definition, Reader, layer_type
@@ -62,7 +62,7 @@ def gemma4(model: Reader) -> Definition:
         "enable_moe_block": has_experts,
         "final_logit_softcapping": model.optional("final_logit_softcapping", float),
     }
-    return Definition("gemma4_text", config)
+    return Definition("gemma4_text", config, two_way_layers=TwoWay.WINDOWED)
 
 
 def _attention(layer: Layer, head_size: int, rope: Rope, *, window: int | None, shares_kv: bool) -> None:
