@@ -204,6 +204,10 @@ class Backend(abc.ABC, Generic[L]):
         """
         return 0
 
+    def tail_rows(self, sequences: int) -> int:
+        """The rows of each KV buffer that it holds besides their caches, while this many sequences decode together."""
+        return 0
+
     def holds_scores(self, key_size: int, value_size: int) -> bool:
         """Whether attention with heads of these sizes holds every query's score for every key at once."""
         return False

@@ -78,6 +78,12 @@ class Budget:
         """What running requests and the prefix cache may take together. The smallest step is always set aside."""
         return self._beside_weights - self._least_step_bytes
 
+    def tail_bytes(self, sequences: int) -> int:
+        """What decoding this many sequences together needs from the caches' share, between steps too."""
+        if sequences <= 1:  # It is less than the smallest step's allowance, which one decoded token leaves unused.
+            return 0
+        return sum(footprint.tail_bytes(sequences) for footprint in self._footprints)
+
     def extra_step_bytes(self, size: StepSize) -> int:
         """What a step of this size needs from the caches' share."""
         return max(self._model.step_bytes(size) - self._least_step_bytes, 0)

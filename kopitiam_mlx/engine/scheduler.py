@@ -72,7 +72,8 @@ class Scheduler:
 
     def free_bytes(self) -> int:
         """What running jobs leave of the caches' share. The prefix cache gives way, so it isn't counted."""
-        return self.budget.cache_bytes - sum(job.reservation.nbytes for job in self.running)
+        reserved = sum(job.reservation.nbytes for job in self.running)
+        return self.budget.cache_bytes - reserved - self.budget.tail_bytes(len(self.running))
 
     def make_room(self, nbytes: int, may_evict: bool = True) -> bool:
         """Whether a step can have this much more memory. The prefix cache gives way to it."""
@@ -108,7 +109,9 @@ class Scheduler:
     def _available_to(self, job: Job) -> int:
         """The bytes that this job could hold, beside the others and a step in which they all decode."""
         if job.status is Status.WAITING:
-            return self.free_bytes() - self._decoding_bytes(len(self.running) + 1)
+            jobs = len(self.running) + 1
+            more_tails = self.budget.tail_bytes(jobs) - self.budget.tail_bytes(jobs - 1)
+            return self.free_bytes() - self._decoding_bytes(jobs) - more_tails
         return self.free_bytes() + job.reservation.nbytes - self._decoding_bytes(len(self.running))
 
     def _fits(self, job: Job) -> bool:

@@ -131,6 +131,8 @@ def our_decode_step(model, sequences=1, cache_type=CacheType.F16, tokens=1):
         for cache in caches:
             cache.advance(1)
         batch[:] = [segment(cache, [1] * tokens, logits_wanted=1) for cache in caches]
+        runner._steps.step_for(batch)  # Sequences that decode together have their tails from an earlier step.
+        mx.eval([cache.tail.shared.buffers for cache in caches if cache.tail])
 
     def build():
         return [output.logits for output in runner.forward(batch)]

@@ -9,15 +9,18 @@ from ...errors import UnsupportedError
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
 from ..base import Operation
-from ..mlx import MlxBackend, MlxLinear, slabs
+from ..mlx import MlxBackend, MlxLinear, slabs, tails
+from ..mlx.attention_layer import HeadLayout
 from ..mlx.packed import PackedMatrix
 from ..mlx.recurrence import RecurrenceInputs, RecurrenceResult
 from ..mlx.stage import CallShape, PlanBuilder, Stage, StagePlan
 from ..plans import PLANS_KEPT, plan_cache
 from . import checks, choice, kernels
 from .agenda import Agenda
+from .attention import AttentionKernel, has_kernel
+from .attention_contest import AttentionContest
 from .candidates import CANDIDATES, Candidate
-from .contest import Contest
+from .contest import PLAIN, Contest
 from .gradients import with_stock_gradient
 from .recurrence_contest import WAYS, RecurrenceContest, RecurrenceSizes
 from .stage_contest import StageContest, band
@@ -109,6 +112,15 @@ class MetalBackend(MlxBackend):
 
     def recurrence(self, inputs: RecurrenceInputs, state: mx.array) -> RecurrenceResult:
         return self._recurrence_plan(RecurrenceSizes.of(inputs, state))(inputs, state)
+
+    def shared_attention(self, heads: HeadLayout, sequences: int) -> AttentionKernel | None:
+        is_one_dispatch_already = sequences == 1 and not (heads.is_quantized or heads.is_capped)
+        if is_one_dispatch_already or not has_kernel(heads):
+            return None
+        return None if self.choose(AttentionContest(heads, sequences)) == PLAIN else AttentionKernel(heads)
+
+    def tail_rows(self, sequences: int) -> int:
+        return tails.most_slots(sequences) * tails.TAIL_ROWS
 
     def held_bytes(self, matrix: QuantizedMatrix) -> int:
         return matrix.loaded_bytes  # A candidate that needs more is chosen only if the GPU can spare the memory.

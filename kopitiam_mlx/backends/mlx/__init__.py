@@ -15,9 +15,11 @@ from ...support import host
 from ..base import Backend, Linear, Operation, Planner, RoutedOperation, Weight, called_in_turn
 from ..plans import PLANS_KEPT, plan_cache
 from . import operations, quantized, recurrence, slabs
+from .attention_layer import HeadLayout
 from .encoder import MlxEncoder
 from .packed import PackedMatrix, affine_bytes, is_expanded_in_slabs
 from .runner import MlxRunner
+from .shared_step import SharedAttention
 from .stage import MIN_SORTED_CHOICES, CallShape, PlanBuilder, Stage, StagePlan, StagePlanner
 
 _FUSED_HEAD_SIZES = (64, 80, 128)  # For these, MLX's attention on a GPU never writes out a prompt's scores.
@@ -100,6 +102,10 @@ class MlxBackend(Backend[MlxLinear]):
         """Take a recurrent layer's state through one sequence's tokens."""
         return recurrence.by_operations(inputs, state)
 
+    def shared_attention(self, heads: HeadLayout, sequences: int) -> SharedAttention | None:
+        """The kernel that attends for this many short sequences together, or None to take them one by one."""
+        return None
+
     # Memory.
 
     def held_bytes(self, matrix: QuantizedMatrix) -> int:
@@ -130,7 +136,7 @@ class MlxBackend(Backend[MlxLinear]):
         return HostTable(matrix, self)
 
     def lower(self, graph: Graph, cache_dtype: mx.Dtype, hidden_layers: Sequence[int] = ()) -> Runner:
-        return MlxRunner(graph, cache_dtype, hidden_layers, self.recurrence, self.idle_work)
+        return MlxRunner(graph, cache_dtype, hidden_layers, self.recurrence, self.idle_work, self.shared_attention)
 
     def encoder(self) -> MlxEncoder:
         return MlxEncoder(self.holds_scores)

@@ -5,7 +5,7 @@ whatever outlives a step here is a copy.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import mlx.core as mx
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from ...runner.cache import Checkpoint, SequenceCache
 from ...runner.layout import MAX_DRAFT, CacheLayout
 from .recurrence import RecurrenceResult
+from .tails import SharedTails, Tail
 
 
 class RecurrentLayer(NamedTuple):
@@ -37,7 +38,8 @@ class MlxCache(SequenceCache):
     """One sequence's KV cache and recurrent states.
 
     Each KV buffer is `[1, heads, rows, size]`, in the order of the tokens. When a window's buffer fills, the tokens
-    that it still needs move back to the start of a new one.
+    that it still needs move back to the start of a new one. While the cache has a `tail`, its latest tokens are
+    there, and whatever else needs them must call `release_tail` first.
     """
 
     def __init__(
@@ -48,18 +50,65 @@ class MlxCache(SequenceCache):
         self._recurrent_layers = recurrent_layers
         self._first_positions: list[int] = []  # the position in the sequence of each buffer's first row
         self._states: list[mx.array] = []
+        self.tail: Tail | None = None
         self._clear()
 
     def append_kv(self, index: int, rows: mx.array) -> mx.array:
         """Append a segment's keys or values, `[1, heads, tokens, size]`, and return all that the buffer holds."""
+        if self.tail:
+            self.release_tail()
+        return self.write_kv(index, self.length, rows)
+
+    def write_kv(self, index: int, position: int, rows: mx.array) -> mx.array:
+        """Write keys or values from this position on, and return all that the buffer holds up to their end."""
         buffer = self._buffers[index]
         buffer_rows = buffer.shape[2]
         count = rows.shape[2]
-        start = self.length - self._first_positions[index]
+        start = position - self._first_positions[index]
         if start + count > buffer_rows or count == buffer_rows:
             return self._append_in_new_buffer(index, mx.concatenate([buffer[:, :, :start], rows], axis=2))
         buffer[:, :, start : start + count] = rows
         return buffer[:, :, : start + count]
+
+    @property
+    def buffers(self) -> Sequence[mx.array]:
+        """The whole KV buffers, for a kernel to read. They lack any tokens that are in the tail."""
+        return self._buffers
+
+    def first_position(self, index: int) -> int:
+        """The position in the sequence of a buffer's first row."""
+        return self._first_positions[index]
+
+    def take_tail(self, shared: SharedTails) -> None:
+        """Keep the next tokens in a free slot of these tails."""
+        self.release_tail()
+        slot = next(slot for slot in range(shared.slots) if slot not in shared.holders)
+        shared.holders[slot] = self
+        self.tail = Tail(shared, slot, self.length)
+
+    def release_tail(self) -> None:
+        """Move any tokens in the tail to the cache's own buffers, and give up its slot."""
+        tail = self.tail
+        if tail is None:
+            return
+        self.tail = None
+        del tail.shared.holders[tail.slot]
+        if self.length > tail.start:
+            for index in range(len(self._buffers)):
+                self.write_kv(index, tail.start, tail.rows(index, self.length))
+
+    def truncate(self, length: int) -> None:
+        super().truncate(length)
+        if self.tail:
+            self.tail.start = min(self.tail.start, length)
+
+    def resume_at(self, length: int, checkpoint: Sequence[np.ndarray] = ()) -> None:
+        self.release_tail()
+        super().resume_at(length, checkpoint)
+
+    def fork(self, length: int, capacity: int) -> Self:
+        self.release_tail()
+        return super().fork(length, capacity)
 
     def _append_in_new_buffer(self, index: int, tokens: mx.array) -> mx.array:
         """Replace a window that overflows, or a buffer that one update fills, which MLX would turn into a view."""
@@ -85,17 +134,22 @@ class MlxCache(SequenceCache):
             self.undo_log.inputs.append({})
 
     def arrays(self) -> list[mx.array]:
-        """Every array that a step may have changed, which the runner must have MLX compute."""
-        arrays = [*self._buffers, *self._states]
+        """The arrays that a step may have changed, which the runner must have MLX compute.
+
+        With a tail, the step's logits depend on the KV buffers themselves.
+        """
+        arrays = list(self._states) if self.tail else [*self._buffers, *self._states]
         if self.undo_log:
             arrays += [rows for inputs in self.undo_log.inputs[-1].values() for rows in inputs]
         return arrays
 
     def filled(self, index: int) -> mx.array:
         """All the keys or values that one buffer holds."""
+        self.release_tail()
         return self._buffers[index][:, :, : self.length - self._first_positions[index]]
 
     def _reallocate(self, capacity: int, copies_all: bool = False) -> None:
+        self.release_tail()
         for index, shape in enumerate(self.layout.kv_shapes):
             rows = shape.rows(capacity)
             if copies_all or rows != self._buffers[index].shape[2]:
@@ -114,6 +168,7 @@ class MlxCache(SequenceCache):
         self._states = [mx.zeros(layer.state_shape, layer.state_dtype) for layer in self._recurrent_layers]
 
     def _saved_windows(self) -> dict[int, _SavedWindow]:
+        self.release_tail()  # It may move a window's first position.
         windowed = self.layout.windowed_buffers
         saved = {index: _SavedWindow(self._first_positions[index], own_copy(self.filled(index))) for index in windowed}
         mx.eval([window.rows for window in saved.values()])
@@ -137,13 +192,16 @@ class MlxCache(SequenceCache):
             self._states[index] = layer.run(accepted, self._states[index]).state
 
     def settle(self) -> None:
+        self.release_tail()
         mx.eval(self._buffers, self._states)
 
     def export_full_kv(self) -> list[np.ndarray]:
+        self.release_tail()
         buffers = _as_bytes([self._buffers[index] for index in self.layout.full_buffers])
         return [buffer[0, :, : self.length] for buffer in buffers]
 
     def import_full_kv(self, start: int, parts: Sequence[np.ndarray]) -> None:
+        self.release_tail()
         for index, rows in zip(self.layout.full_buffers, parts, strict=True):
             buffer = self._buffers[index]
             buffer[:, :, start : start + rows.shape[1]] = _from_bytes(rows[None], buffer.dtype)

@@ -16,10 +16,10 @@ from ...runner.layout import CacheNodes
 from ...support import host
 from ..base import Planner
 from ..plans import plan_cache
-from .attention import MlxAttention, QuantizedAttention
+from .attention_layer import AttentionLayer, HeadLayout
 from .compiling import fused_on_gpu
 from .rope import MlxRope
-from .step import Step
+from .step import Held, Step
 from .tape import Tape
 
 _STEP = 0  # A program's first input is the `Step`.
@@ -220,15 +220,16 @@ class MlxProgram:
         number = self._call(node.setting, self._shaped(x, x.shape[-1:]), self._shaped(chosen, chosen.shape[-1:]))
         return _TapeValue(number, node.shape[-2:])
 
-    # Operations with a cache. These take the step's sequences one by one.
+    # Operations with a cache. The step decides how it takes its sequences.
 
     def _kv_append(self, node: Node, x: Node) -> _TapeValue:
-        """Append to the KV cache. The result is a list, with all the keys or values of each sequence."""
+        """Append to the KV cache. The result is for the step's attention alone."""
         assert self._caches
         index = self._caches.kv_nodes.index(node)
         rows = self._shaped(x, _as_heads(x.shape))
-        append = Step.append_quantized_kv if node.dtype == QUANTIZED else Step.append_kv
-        return _TapeValue(self._call(append, _STEP, self._tape.constant(index), rows), ())
+        if node.dtype == QUANTIZED:
+            return _TapeValue(self._call(lambda step, rows: step.append_quantized_kv(index, rows), _STEP, rows), ())
+        return _TapeValue(self._call(lambda step, rows: step.append_kv(index, rows), _STEP, rows), ())
 
     def _kv_borrow(self, node: Node) -> _TapeValue:
         borrow = Step.borrow_quantized_kv if node.dtype == QUANTIZED else Step.borrow_kv
@@ -242,14 +243,15 @@ class MlxProgram:
         return _TapeValue(self._call(Step.previous, _STEP, value.number), value.shape)
 
     def _attention(self, node: Node, queries: Node, keys: Node, values: Node) -> _TapeValue:
-        if keys.dtype == QUANTIZED:
-            attention = self._tape.constant(QuantizedAttention(node.setting, value_size=node.shape[-1]).attend)
-        else:
-            attention = self._tape.constant(MlxAttention(node.setting, getattr(mx, node.dtype)).attend)
+        layer = AttentionLayer(node.setting, HeadLayout.of(node))
+
+        def attend(step: Step, queries: mx.array, keys: Held, values: Held) -> mx.array:
+            return step.attend(layer, queries, keys, values)
+
         query_heads = self._shaped(queries, _as_heads(queries.shape))
         cached_keys = self._values[keys].number
         cached_values = self._values[values].number
-        number = self._call(Step.attend, _STEP, attention, query_heads, cached_keys, cached_values)
+        number = self._call(attend, _STEP, query_heads, cached_keys, cached_values)
         return _TapeValue(number, _as_heads(node.shape))
 
     def _recurrence(self, node: Node, *inputs: Node) -> _TapeValue:

@@ -19,8 +19,27 @@ BUFFER_DTYPES = (mx.uint32, mx.float32, mx.float32)  # of the codes, the scales 
 def head_bytes(size: int) -> tuple[int, ...]:
     """What a head of this size takes in each of its three buffers."""
     padded_size = round_up(size, _SMALLEST_GROUP)
-    factor_bytes = padded_size // _group_size(padded_size) * mx.float32.size
+    factor_bytes = padded_size // group_size(padded_size) * mx.float32.size
     return padded_size, factor_bytes, factor_bytes
+
+
+class BufferForm(NamedTuple):
+    """How one KV buffer holds a head."""
+
+    width: int
+    dtype: mx.Dtype
+
+    def empty(self, heads: int) -> mx.array:
+        """The buffer before it has any rows."""
+        return mx.zeros((1, heads, 0, self.width), self.dtype)
+
+
+def buffer_forms(size: int, dtype: mx.Dtype | None) -> list[BufferForm]:
+    """The buffers that hold heads of this size in this dtype, or in 8 bits if it is None."""
+    if dtype:
+        return [BufferForm(size, dtype)]
+    parts = zip(head_bytes(size), BUFFER_DTYPES, strict=True)
+    return [BufferForm(part_bytes // part_dtype.size, part_dtype) for part_bytes, part_dtype in parts]
 
 
 class QuantizedRows(NamedTuple):
@@ -34,7 +53,7 @@ class QuantizedRows(NamedTuple):
     def of(cls, rows: mx.array) -> "QuantizedRows":
         """Quantize float32 heads, which lie along the last axis."""
         rows = _padded_heads(rows)
-        return cls(*mx.quantize(rows, _group_size(rows.shape[-1]), _BITS))
+        return cls(*mx.quantize(rows, group_size(rows.shape[-1]), _BITS))
 
     def latest(self, tokens: int) -> "QuantizedRows":
         """The last of the tokens, from arrays that are `[1, heads, tokens, ...]`."""
@@ -48,13 +67,21 @@ class QuantizedRows(NamedTuple):
         """`weights @ values`, from `[1, heads, batch, queries, tokens]` to `[..., queries, padded size]`."""
         return self._product(weights, transpose=False)
 
+    def expanded(self) -> mx.array:
+        """The numbers that the codes stand for, with any padding."""
+        return mx.dequantize(*self, self._group_size, _BITS)
+
+    @property
+    def _group_size(self) -> int:
+        return group_size(self.codes.shape[-1] * self.codes.itemsize)
+
     def _product(self, x: mx.array, transpose: bool) -> mx.array:
-        group_size = _group_size(self.codes.shape[-1] * self.codes.itemsize)
         codes, scales, biases = (mx.expand_dims(part, 2) for part in self)
-        return mx.quantized_matmul(x, codes, scales, biases, transpose, group_size, _BITS)
+        return mx.quantized_matmul(x, codes, scales, biases, transpose, self._group_size, _BITS)
 
 
-def _group_size(padded_size: int) -> int:
+def group_size(padded_size: int) -> int:
+    """How many of a head's numbers share a scale and a bias."""
     return math.gcd(padded_size, _LARGEST_GROUP)
 
 

@@ -3,13 +3,12 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
 from ...graph.fusing import fused
-from ...graph.nodes import QUANTIZED, Graph, Node, Shape, UnlowerableError
+from ...graph.nodes import QUANTIZED, Graph, Node, UnlowerableError
 from ...graph.rewriting import body_outputs, rewritten
 from ...runner.interface import OutputLayer, Segment, SegmentOutput
 from ...runner.layout import cache_nodes
@@ -19,6 +18,7 @@ from . import quantized
 from .cache import MlxCache, RecurrentLayer, own_copy
 from .lowering import MlxProgram, cast_as_map
 from .recurrence import RecurrenceFunction, RecurrenceInputs, convolve
+from .shared_step import SharedAttentionPlanner, StepMaker
 from .step import Step
 
 PREFILL_CHUNK = 512
@@ -39,6 +39,7 @@ class MlxRunner:
         hidden_layers: Sequence[int],
         recurrence: RecurrenceFunction,
         idle_work: Callable[[], Iterator[None]],
+        shared_attention: SharedAttentionPlanner,
     ) -> None:
         self._idle_work = idle_work
         self.lone_prefill_chunk = LONE_PREFILL_CHUNK if host.current.gpu_is_default() else PREFILL_CHUNK
@@ -52,7 +53,8 @@ class MlxRunner:
         self.cache_layout = caches.layout
         self._body = MlxProgram([], self._body_outputs, caches)
         self._head = MlxProgram(self._body_outputs, [self._logits])
-        self._empty_buffers = [buffer for node in caches.kv_nodes for buffer in _empty_buffers(node)]
+        self._buffer_forms = [form for node in caches.kv_nodes for form in _buffer_forms(node)]
+        self._steps = StepMaker(outputs, shared_attention)
         self._recurrent_layers = [_recurrent_layer(node, recurrence) for node in caches.recurrent]
         self._latest_step = mx.array(0)
 
@@ -69,11 +71,12 @@ class MlxRunner:
         return MlxProgram([Graph(self._logits).final_hidden], [self._logits])
 
     def new_cache(self) -> MlxCache:
-        empty_buffers = [mx.zeros(buffer.shape, buffer.dtype) for buffer in self._empty_buffers]
+        heads = [shape.heads for shape in self.cache_layout.kv_shapes]
+        empty_buffers = list(map(quantized.BufferForm.empty, self._buffer_forms, heads))
         return MlxCache(self.cache_layout, empty_buffers, self._recurrent_layers)
 
     def forward(self, batch: Sequence[Segment]) -> list[SegmentOutput]:
-        step = Step(batch)
+        step = self._steps.step_for(batch)
         outputs = self.build(step)
         results = [array for output in outputs for array in output if isinstance(array, mx.array)]
         changed = [array for cache in step.caches for array in cache.arrays()]
@@ -86,8 +89,7 @@ class MlxRunner:
         for segment, length in zip(step.batch, step.lengths, strict=True):
             segment.cache.begin_segment(length, segment.has_drafts)
         rows = self._body(step)
-        for cache, length in zip(step.caches, step.lengths, strict=True):
-            cache.advance(length)
+        step.advance()
 
         head = self._head
         hidden: list[mx.array | None] = [None] * len(step.batch)
@@ -144,18 +146,10 @@ def _wanted_logits(step: Step, head: MlxProgram, rows: list[mx.array]) -> list[m
     return [logits[end - count : end] if count else None for end, count in zip(ends, counts, strict=True)]
 
 
-class _EmptyBuffer(NamedTuple):
-    shape: Shape
-    dtype: mx.Dtype
-
-
-def _empty_buffers(kv_node: Node) -> list[_EmptyBuffer]:
-    """The KV buffers that hold a node's rows, before they have any."""
-    _, heads, _, size = kv_node.shape
-    if kv_node.dtype != QUANTIZED:
-        return [_EmptyBuffer((1, heads, 0, size), getattr(mx, kv_node.dtype))]
-    parts = zip(quantized.head_bytes(size), quantized.BUFFER_DTYPES, strict=True)
-    return [_EmptyBuffer((1, heads, 0, part_bytes // dtype.size), dtype) for part_bytes, dtype in parts]
+def _buffer_forms(kv_node: Node) -> list[quantized.BufferForm]:
+    """The KV buffers that hold a node's rows."""
+    dtype = None if kv_node.dtype == QUANTIZED else getattr(mx, kv_node.dtype)
+    return quantized.buffer_forms(kv_node.shape[-1], dtype)
 
 
 def _recurrent_layer(node: Node, recurrence: RecurrenceFunction) -> RecurrentLayer:

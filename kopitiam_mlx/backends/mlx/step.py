@@ -1,17 +1,18 @@
 """One step's ragged batch, as the MLX lowering's operations see it."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from collections.abc import Sequence
+from typing import Any, cast
 
 import mlx.core as mx
 
 from ...graph.nodes import Rope
 from ...runner.interface import Segment
+from .attention_layer import AttentionLayer
 from .cache import MlxCache
 from .quantized import QuantizedRows
 
-_Held = TypeVar("_Held", mx.array, QuantizedRows)
+Held = Any  # What a step's appending leaves for its own `attend`. Here it is a list of each sequence's keys or values.
 
 
 class Step:
@@ -52,15 +53,20 @@ class Step:
         """Split the tokens along this axis into one array for each segment."""
         return [rows] if len(self.ends) == 1 else list(mx.split(rows, self.ends[:-1], axis))
 
+    def advance(self) -> None:
+        """Have the caches count the step's tokens, once all its layers have been added to MLX's graph."""
+        for cache, length in zip(self.caches, self.lengths, strict=True):
+            cache.advance(length)
+
     # The operations that use a cache. Skipping the loops for a lone token saves 3% of its step's Python time.
 
-    def append_kv(self, index: int, rows: mx.array) -> list[mx.array]:
+    def append_kv(self, index: int, rows: mx.array) -> Held:
         """Append keys or values, `[tokens, heads, 1, size]`, to one buffer of each cache. Returns what each holds."""
         if self.tokens == 1:
             return [self.caches[0].append_kv(index, rows)]
         return [cache.append_kv(index, own) for cache, own in zip(self.caches, self._split_heads(rows), strict=True)]
 
-    def append_quantized_kv(self, index: int, rows: mx.array) -> list[QuantizedRows]:
+    def append_quantized_kv(self, index: int, rows: mx.array) -> Held:
         """The same in 8 bits, where each index stands for three buffers."""
         parts = QuantizedRows.of(rows)
         held = [self.append_kv(buffer, part) for buffer, part in enumerate(parts, index * len(parts))]
@@ -80,14 +86,12 @@ class Step:
         zeros = mx.zeros_like(rows[:1])
         return mx.concatenate([part for own in self.split(rows) for part in (zeros, own[:-1])])
 
-    def attend(
-        self, attention: Callable[..., mx.array], queries: mx.array, keys: list[_Held], values: list[_Held]
-    ) -> mx.array:
+    def attend(self, layer: AttentionLayer, queries: mx.array, keys: Held, values: Held) -> mx.array:
         """Run each sequence's attention. The queries and the result are `[tokens, heads, 1, size]`."""
         if self.tokens == 1:
-            return attention(queries, keys[0], values[0], self.pasts[0])
+            return layer.attend(queries, keys[0], values[0], self.pasts[0])
         two_ways = [segment.two_way for segment in self.batch]
-        parts = list(map(attention, self._split_heads(queries), keys, values, self.pasts, two_ways))
+        parts = list(map(layer.attend, self._split_heads(queries), keys, values, self.pasts, two_ways))
         if self.tokens > len(parts):
             parts = [part.swapaxes(0, 2) for part in parts]
         return mx.concatenate(parts)

@@ -77,6 +77,12 @@ class Footprint:
         scratch = self._long_step_scratch_bytes if size.tokens > MIN_PREFILL_CHUNK else self._short_step_scratch_bytes
         return activations + logits + scratch
 
+    def tail_bytes(self, sequences: int) -> int:
+        """The latest keys and values that this many sequences keep outside their caches while they decode together."""
+        layout = self.cache_layout
+        row_bytes = sum(shape.width for shape in layout.kv_shapes) * layout.kv_number_bytes
+        return self._backend.tail_rows(sequences) * row_bytes
+
     def least_step_bytes(self, context: int) -> int:
         """The memory of the step that must always fit: the shortest prefill chunk or longest draft, with all logits."""
         return self.step_bytes(StepSize(MIN_PREFILL_CHUNK, MIN_PREFILL_CHUNK, context))
