@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..errors import KopitiamError
 from ..support.text import printable
-from . import bench, chat, compare, doctor, generate, inspect, serve, show, verify
+from . import bench, chat, compare, doctor, generate, inspect, list, pull, serve, show, verify
 from .options import ERROR, INTERRUPTED
 
-COMMANDS = (bench, inspect, verify, doctor, show, compare, generate, chat, serve)
+COMMANDS = (list, pull, generate, chat, serve, bench, inspect, verify, doctor, show, compare)
 
 
 class _CommandLine(argparse.ArgumentParser):

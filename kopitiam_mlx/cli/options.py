@@ -14,7 +14,7 @@ from ..support.threads import MAX_THREADS
 MISS = 1  # The command ran, and a check failed.
 ERROR = 2
 INTERRUPTED = 130
-MODEL_HELP = "a GGUF file, any shard of one, hf:owner/repo/file.gguf or hf:owner/repo:Q4_K_M"
+MODEL_HELP = "a GGUF file, a name from `list` or a part of one, or hf:owner/repo:Q4_K_M"
 
 
 def between(low: float, high: float, kind: type = int) -> Callable[[str], Any]:

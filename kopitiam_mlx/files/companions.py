@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
+from . import ollama_store
 from .shards import shard_names
 
 
@@ -30,6 +31,7 @@ _CERTAIN = {
 # Publishers also put a drafter's kind elsewhere in its name, or name its folder so. A whole model may have such a word.
 _LIKELY_DRAFTER = re.compile(r"\b(eagle3|dflash2?|dspark|assistant)\b|(^|/)mtp/", re.IGNORECASE)
 _POSSIBLE_DRAFTER = re.compile(r"\b(mtp|draft|drafter)\b", re.IGNORECASE)
+_OLLAMA_LAYERS = {Role.PROJECTOR: ollama_store.PROJECTOR_LAYER, Role.DRAFTER: ollama_store.DRAFT_LAYER}
 
 
 def certain_role(name: str) -> Role:
@@ -55,7 +57,10 @@ def beside(model: Path, role: Role) -> list[Path]:
     """The files on disk that may have this role for the model at this path, in the order of `among`.
 
     They are in its folder or in one just inside that. In Hugging Face's cache, they are anywhere in its snapshot.
+    In Ollama's folder a manifest names them.
     """
+    if ollama_store.is_blob(model):
+        return ollama_store.blobs_beside(model, _OLLAMA_LAYERS[role])
     snapshot = next((folder for folder in model.parents if _is_snapshot(folder)), None)
     root = snapshot or model.parent
     names = []

@@ -36,6 +36,7 @@ _UINT32 = "I"
 _UINT64 = "Q"
 _STRING_LENGTH = struct.Struct("<Q")
 _MAGIC_AND_VERSION_BYTES = 8
+_MANY_STRINGS = 100_000  # For fewer, loading a kernel to skip them would take longer than it saves.
 
 
 @dataclass(frozen=True)
@@ -214,6 +215,11 @@ class _HeaderParser:
 
     def skip_strings(self, count: int) -> None:
         """Most of the time of opening a file goes here, so the bounds are checked once, at the end."""
+        if count >= _MANY_STRINGS:
+            from .skipping import end_of_strings
+
+            self.advance(end_of_strings(self.data, self.position, count) - self.position)
+            return
         data = self.data
         position = self.position
         length_at = _STRING_LENGTH.unpack_from

@@ -14,10 +14,10 @@ from ..errors import InputError, ModelFileError, UnsupportedError
 from ..formats.form import Dense
 from ..formats.matrix import QuantizedMatrix
 from ..formats.types import FORMATS_BY_ID, Format
-from . import hub
 from .companions import Role
 from .datafile import DataFile
 from .header import Header, LazyArray, Tensor, read_header
+from .naming import locate
 from .shards import shard_names
 
 T = TypeVar("T")
@@ -147,11 +147,11 @@ def type_name(type_id: int) -> str:
 
 
 def open_model(path: ModelPath, role: Role = Role.MODEL, with_projector: bool = False) -> ModelFile:
-    """Read the headers of a model, given any of its files or an `hf:` name. The other arguments are `hub.fetch`'s."""
+    """Read the headers of a model, given any of its files or names. The other arguments are `hub.fetch`'s."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
-        raise InputError(f"a model is a path or an hf: name, not {path!r}")
-    name = os.fspath(path)
-    file = DataFile(hub.fetch(name, role, with_projector) if name.startswith("hf:") else name)
+        raise InputError(f"a model is a path or a name, not {path!r}")
+    name, file_path = locate(path, role, with_projector)
+    file = DataFile(file_path)
     header = read_header(file)
     model = ModelFile(name, header.metadata, header.tensors)
     count = model.get("split.count", int, 1)

@@ -6,6 +6,12 @@ MAX_SHARDS = 1_024
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)?", re.IGNORECASE | re.DOTALL)
 
 
+def without_suffixes(name: str) -> str:
+    """A file's name without `.gguf` or a shard's number."""
+    match = _SHARD.fullmatch(name)
+    return match["stem"] if match else re.sub(r"\.gguf$", "", name, flags=re.IGNORECASE)
+
+
 def shard_names(name: str) -> list[str]:
     """Every file of the model that `name` is part of, by its name alone."""
     match = _SHARD.fullmatch(name)

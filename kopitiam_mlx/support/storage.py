@@ -48,10 +48,15 @@ def save_text(path: Path, text: str) -> None:
         raise ReportError(f"{path} can't be written: {error.strerror}") from error
 
 
+def user_caches() -> Path:
+    """The folder in which this user's programs keep their caches."""
+    usual = Path.home() / "Library" / "Caches" if host.current.is_mac else Path.home() / ".cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual)
+
+
 def user_cache_folder() -> Path:
     """Our folder among the user's caches."""
-    caches = Path.home() / "Library" / "Caches" if host.current.is_mac else Path.home() / ".cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or caches) / "kopitiam-mlx"
+    return user_caches() / "kopitiam-mlx"
 
 
 class Remembered:

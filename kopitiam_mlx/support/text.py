@@ -1,5 +1,6 @@
 """Text for people to read."""
 
+import sys
 import unicodedata
 
 _BIDI_CONTROLS = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
@@ -12,6 +13,11 @@ def printable(text: object, keep: str = "") -> str:
 
 def _is_control(char: str) -> bool:
     return unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") or unicodedata.bidirectional(char) in _BIDI_CONTROLS
+
+
+def announce(message: str) -> None:
+    """Tell the user something on standard error."""
+    print(printable(f"kopitiam-mlx: {message}"), file=sys.stderr)
 
 
 def byte_size(count: float) -> str:
