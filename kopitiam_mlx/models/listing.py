@@ -35,11 +35,11 @@ class ListedModel:
 
 
 def listed(model: LocalModel, usable_memory: int) -> ListedModel | None:
-    """A model's line, or None if its header shows that it is only another model's companion."""
+    """A model's line, or None if its header shows that it is only a vocabulary or another model's companion."""
     line = ListedModel(model.name, str(model.path), model.origin.value)
     try:
         file = open_model(model.path)
-        if drafter_kind(file) or file.architecture == "clip":
+        if drafter_kind(file) or file.architecture == "clip" or not file.tensors:
             return None
         line.bytes = sum(shard.size for shard in {tensor.file for tensor in file.tensors.values()})
         line.quantization = _quantization_of(file)
@@ -59,7 +59,7 @@ def listed(model: LocalModel, usable_memory: int) -> ListedModel | None:
     return line
 
 
-def _quantization_of(file: ModelFile) -> str | None:
+def _quantization_of(file: ModelFile) -> str:
     """The name that its quantizer gave it, or else the type that takes the most bytes."""
     stated = file.metadata.get("general.file_type")
     if isinstance(stated, int) and stated in _FILE_TYPES:
@@ -67,4 +67,4 @@ def _quantization_of(file: ModelFile) -> str | None:
     sizes: collections.Counter[int] = collections.Counter()
     for tensor in file.tensors.values():
         sizes[tensor.type_id] += tensor.nbytes
-    return type_name(max(sizes, key=sizes.__getitem__)) if sizes else None
+    return type_name(max(sizes, key=sizes.__getitem__))
