@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..errors import UnsupportedError
+from ..errors import InputError, UnsupportedError
 from ..models.running.footprint import LEAST_CONTEXT, Footprint, StepSize, remedies
 from ..runner.cache_types import CacheType
 from ..support import host
@@ -13,6 +13,8 @@ from ..support.text import byte_size
 from .sequence import SequenceFactory
 
 FREE_FRACTION = 0.75  # of the memory that is available once the weights are loaded
+IMAGE_ROWS_FRACTION = 1 / 16  # of the caches' share, for the rows of the latest images
+MOST_IMAGE_ROWS_BYTES = 512 << 20
 
 
 class Budget:
@@ -34,6 +36,7 @@ class Budget:
         self._sequences = sequences
         self._model_context = model_context
         self._held_by_others = 0
+        self.image_bytes = 0  # It grows with the first image, and with any larger one.
         self.total = self._default_total() if total is None else total
         self.pool_bytes = self._model.pool_bytes(self.total)
         self.context = self.context_with(self._model.cache_layout.cache_type)
@@ -44,6 +47,28 @@ class Budget:
             )
         self._least_step_bytes = self._model.least_step_bytes(self.context)
         self.prefix_limit = self.cache_bytes if prefix_limit is None else min(prefix_limit, self.cache_bytes)
+        self.image_rows_limit = min(int(IMAGE_ROWS_FRACTION * self.cache_bytes), MOST_IMAGE_ROWS_BYTES)
+
+    def set_aside_for_images(self, encoding_bytes: int, two_way_tokens: int, prompt_length: int) -> None:
+        """Keep memory for encoding, for rows and for the step of a two-way image. That may shorten the context.
+
+        It is refused, and nothing changes, if this prompt would then no longer fit.
+        """
+        step_bytes = self.extra_step_bytes(StepSize(two_way_tokens, 0, self.context)) if two_way_tokens else 0
+        earlier_bytes = self.image_bytes
+        wanted_bytes = encoding_bytes + self.image_rows_limit + step_bytes
+        if wanted_bytes <= earlier_bytes:
+            return
+        self.image_bytes = wanted_bytes
+        context = min(self.context_with(self._model.cache_layout.cache_type), self.context)
+        if context <= prompt_length or context < min(LEAST_CONTEXT, self.context):
+            self.image_bytes = earlier_bytes
+            raise InputError(
+                f"seeing this prompt's images takes {byte_size(wanted_bytes)} of a budget of {byte_size(self.total)}, "
+                f"which leaves room for only {context:,} tokens; lower --image-tokens, or raise --memory"
+            )
+        self.context = context
+        self._least_step_bytes = self._model.least_step_bytes(context)
 
     def context_with(self, cache_type: CacheType) -> int:
         """The longest context that would fit in this budget if the KV caches were of this type."""
@@ -71,7 +96,7 @@ class Budget:
 
     @property
     def _beside_weights(self) -> int:
-        return self.total - self.weight_bytes - self._held_by_others - self.pool_bytes
+        return self.total - self.weight_bytes - self._held_by_others - self.pool_bytes - self.image_bytes
 
     @property
     def cache_bytes(self) -> int:

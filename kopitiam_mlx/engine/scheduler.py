@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ..errors import ContextError, InputError
 from ..graph.nodes import needs_long_factors
 from ..models.running.footprint import MIN_PREFILL_CHUNK, StepSize
 from ..runner.layout import MAX_DRAFT
@@ -153,6 +154,13 @@ class Scheduler:
                 self.waiting.remove(job)
                 job.finish("cancelled")
         for job in self.waiting.copy():
+            if job.images or self.budget.image_bytes:
+                try:
+                    self._share_with_images(job)
+                except InputError as error:
+                    self.waiting.remove(job)
+                    job.fail(error)
+                    continue
             if not self._fits(job):
                 return
             try:
@@ -164,6 +172,17 @@ class Scheduler:
                     return  # It tries again at the next step, when others may have ended too.
                 self.waiting.remove(job)
                 job.fail(error)
+
+    def _share_with_images(self, job: Job) -> None:
+        """Set aside what a waiting job's images need. Jobs end within the context that is left, or are refused."""
+        if job.images:
+            self.budget.set_aside_for_images(job.images.encoding_bytes, job.images.two_way_tokens, job.prompt_length)
+        reply_length = 1 if job.decoder else 0
+        if len(job.tokens) + reply_length > self.budget.context:
+            raise ContextError(len(job.tokens), self.budget.context, needs_reply=bool(reply_length))
+        self.prefix_cache.evict_down_to(self.free_bytes())
+        for each in (job, *self.running):
+            each.limit_to(self.budget.context)
 
     def _try_to_start(self, job: Job) -> None:
         shareable = job.prompt[:0] if job.observer else job.prompt[:-1]  # An observer needs every token to be run.
@@ -262,7 +281,7 @@ class Scheduler:
         """Give the job's state to the prefix cache, and start saving it to disk."""
         state = job.state
         state.settle()
-        entry = _as_prefix(job, np.array(job.tokens, np.int64))
+        entry = _as_prefix(job, job.keys())
         if self.disk and job.sharing.salt is not None:
             # In memory a state can go on from its end as it is, but on disk that takes a checkpoint.
             if self.make_room(state.nbytes + self.sequences.checkpoint_bytes(state.length)):

@@ -12,7 +12,6 @@ from ...vision.interface import CheckedImage, Projector
 from ..budget import Budget
 from ..job import Job, Status
 
-_MOST_ROWS_BYTES = 512 << 20
 _DECODING_WAIT_SECONDS = 0.002  # The loop waits this long at a time for pixels, if it has nothing else to do.
 
 
@@ -35,7 +34,7 @@ class ImageEncoder:
 
     def __init__(self, projector: Projector, budget: Budget, clock: Callable[[], float]) -> None:
         self._projector = projector
-        self._rows_limit = min(_MOST_ROWS_BYTES, budget.cache_bytes // 16)
+        self._rows_limit = budget.image_rows_limit
         self._clock = clock
         self._rows: dict[bytes, _Rows] = {}  # by digest, the least recently used first
         self._task: _Task | None = None

@@ -81,6 +81,11 @@ class PromptImages:
     encoding_bytes: int  # the projector's weights, and the most that encoding any one of them takes besides
     decoded: dict[bytes, Tiles] = field(default_factory=dict)  # by digest: pixels that are still at hand
 
+    @property
+    def two_way_tokens(self) -> int:
+        """The most tokens that must be in one step together."""
+        return max(run.grid.size for run in self.runs) if self.two_way else 0
+
     def write_keys(self, prompt: np.ndarray) -> None:
         """Turn a prompt's ids into its keys in the prefix cache. A run's are negative, and spell out its digest."""
         for run in self.runs:
