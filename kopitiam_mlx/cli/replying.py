@@ -37,7 +37,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     cache_type_help = "of keys and values: f16 is the model's dtype (default), and q8_0 takes about half the memory"
     add("--cache-type", choices=[kind.value for kind in CacheType], help=cache_type_help)
     add("--no-wire", dest="wire", action="store_false", help="on a Mac, let macOS page the weights out")
-    add("--draft", metavar="MODEL", help="a smaller model with the same vocabulary, to guess tokens with")
+    drafter = parser.add_mutually_exclusive_group().add_argument
+    draft_help = "to guess tokens with: a trained drafter, or a smaller model (default: a drafter beside the model)"
+    drafter("--draft", metavar="MODEL", help=draft_help)
+    drafter("--no-draft", dest="draft", action="store_false", default=None, help="guess only from the text so far")
     projector = parser.add_mutually_exclusive_group().add_argument
     projector("--mmproj", default=True, metavar="FILE", help="to see images with (default: one beside the model)")
     projector("--no-mmproj", dest="mmproj", action="store_false", help="take only text, and fetch no mmproj file")
@@ -72,19 +75,16 @@ def start_engine(arguments: argparse.Namespace, **settings: Any) -> "Engine":
     skip_collection_at_exit()
     start_worker_early()
     set_threads(arguments.threads)
-    loading = {"dtype": arguments.dtype, "backend": arguments.backend, "wire": arguments.wire}
     model, tokenizer = load_for_engine(
         arguments.model,
         context=arguments.context,
         memory=arguments.memory,
         mmproj=arguments.mmproj,
         image_tokens=arguments.image_tokens,
-        **loading,
+        dtype=arguments.dtype,
+        backend=arguments.backend,
+        wire=arguments.wire,
     )
-    draft = None
-    if arguments.draft and arguments.speculate:
-        memory_left = arguments.memory and arguments.memory - model.runtime.footprint.weight_bytes
-        draft = load_for_engine(arguments.draft, memory=memory_left, mmproj=False, **loading)
     from ..engine.engine import Engine
 
     return Engine(
@@ -95,7 +95,7 @@ def start_engine(arguments: argparse.Namespace, **settings: Any) -> "Engine":
         cache_disk=arguments.cache_disk,
         cache_type=arguments.cache_type,
         speculate=arguments.speculate,
-        draft=draft,
+        draft=arguments.draft,
         **settings,
     )
 

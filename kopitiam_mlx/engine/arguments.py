@@ -17,7 +17,6 @@ from .reply import Reply, as_tool_call
 
 ModelSource = tuple[Model, EngineTokenizer] | ModelPath  # the result of `km.load`, or what it takes
 DEFAULT_CACHE_DISK = 16 << 30
-_LEAST_SHARED_VOCABULARY = 0.99  # Models of one family may differ in their padding and in a few special tokens.
 
 
 class LoadedModel(NamedTuple):
@@ -37,18 +36,6 @@ def loaded_model(source: Any, name: str, **loading: Any) -> LoadedModel:
     parts = source if isinstance(source, tuple) else [source]
     found = " and ".join(type(part).__name__ for part in parts)
     raise InputError(f"{name} must be a path, or both the model and the tokenizer that km.load gives, not {found}")
-
-
-def loaded_draft(source: object, target: LoadedModel) -> Model:
-    """A draft model that suits the target. A path is loaded onto the target's backend."""
-    runtime = target.model.runtime
-    draft = loaded_model(source, "draft", backend=runtime.backend.name, wire=runtime.is_wired, mmproj=False)
-    ours = target.tokenizer.vocabulary
-    theirs = draft.tokenizer.vocabulary
-    shared = sum(map(operator.eq, ours.tokens, theirs.tokens))
-    if shared < _LEAST_SHARED_VOCABULARY * max(len(ours.tokens), len(theirs.tokens)):
-        raise InputError(f"the draft model {theirs.file.name} has another vocabulary than {ours.file.name}")
-    return draft.model
 
 
 def cache_folder(cache_dir: object, cache_disk: Size | None) -> CacheFolder | None:

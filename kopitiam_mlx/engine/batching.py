@@ -7,6 +7,7 @@ import mlx.core as mx
 
 from ..models.running.footprint import MIN_PREFILL_CHUNK, StepSize
 from ..runner.interface import Segment, SegmentOutput, Tokens
+from .drafting.drafter import Intake
 from .drafting.speculator import DraftPlan, Speculator
 from .job import Job, Status
 from .pacing import LONG_PREFILL, Pacer
@@ -165,8 +166,8 @@ def _is_scored(job: Job) -> bool:
     return bool(job.observer and job.observer.wants_logits and not job.has_generated)
 
 
-def _drafter_takes_hidden(job: Job) -> bool:
-    return job.state.draft is not None and job.state.draft.takes_hidden
+def _drafters_intake(job: Job) -> Intake:
+    return job.state.draft.intake if job.state.draft else Intake.NOTHING
 
 
 def _decode(job: Job, latest: Tokens, drafts: Tokens = ()) -> Work:
@@ -176,13 +177,15 @@ def _decode(job: Job, latest: Tokens, drafts: Tokens = ()) -> Work:
         tokens = [*latest, *drafts] if drafts else latest
     state = job.state
     start = state.cache.length
+    intake = _drafters_intake(job)
     position = job.images.position_at(start) if job.images else start
     segment = Segment(
         state.cache,
         tokens,
         range(position, position + len(tokens)),
         logits_wanted=len(tokens),
-        wants_hidden=_drafter_takes_hidden(job),
+        wants_hidden=intake is Intake.FINAL_STATES or intake is Intake.LAST_STATE,
+        wants_layers=intake is Intake.LAYERS,
         long_rope=state.long_rope,
         has_drafts=len(tokens) > 1,
     )
@@ -197,6 +200,7 @@ def _prefill(job: Job, chunk: int) -> Work:
     """
     state = job.state
     start = state.length
+    intake = _drafters_intake(job)
     prompt_end = job.prompt_length - 1 if job.decoder else job.prompt_length
     stops = [start + chunk, start + job.prefill_left, prompt_end, *job.reservation.checkpoints]
     stop = min(length for length in stops if length > start)
@@ -207,7 +211,8 @@ def _prefill(job: Job, chunk: int) -> Work:
         job.tokens[start:stop],
         range(start, stop),
         logits_wanted=stop - start if _is_scored(job) else 0,
-        wants_hidden=bool(job.observer and job.observer.wants_hidden) or _drafter_takes_hidden(job),
+        wants_hidden=bool(job.observer and job.observer.wants_hidden) or intake is Intake.FINAL_STATES,
+        wants_layers=intake is Intake.LAYERS,
         long_rope=state.long_rope,
         is_prompt=start < prompt_end,
     )

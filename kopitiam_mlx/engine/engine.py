@@ -4,21 +4,21 @@ import atexit
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import mlx.core as mx
 import numpy as np
 
 from ..chat.messages import Chat
 from ..errors import InputError
-from ..models.draft_layer import draft_layer_of
 from ..models.interface import EngineTokenizer, Model
 from ..models.running.layer_runner import LayerRunner
 from ..runner.cache_types import CacheType, cache_type_named
 from ..support.sizes import Size, optional_bytes
-from .arguments import ModelSource, cache_folder, known_options, loaded_draft, loaded_model, plain_messages, text_or_ids
+from .arguments import ModelSource, cache_folder, known_options, loaded_model, plain_messages, text_or_ids
 from .assembly import LoopSettings, decode_loop_for
 from .budget import Budget
+from .drafting.choosing import draft_model_for
 from .job import Job, Status
 from .keywords import ChatOptions, ReplyOptions
 from .loop import DecodeLoop
@@ -42,7 +42,8 @@ class Engine:
     - `memory` is the budget for weights and caches together, in bytes or as a text such as "12G".
     - `cache_memory` is the most of that for the prefix cache.
     - `cache_dir` is a folder in which the prefix cache is kept on disk too, up to `cache_disk` bytes. It holds prompts.
-    - `draft` is a smaller model with the same vocabulary, for speculation.
+    - `draft` is for speculation: a smaller model with the same vocabulary, or the path of a drafter that was trained
+      for the model. By default it is a matching drafter beside the model's file, or its own. False means none.
     - `cache_type` is "f16", which stores keys and values in the model's dtype, or "q8_0", which stores them in 8 bits.
     """
 
@@ -58,7 +59,7 @@ class Engine:
         cache_dir: str | os.PathLike[str] | None = None,
         cache_disk: Size | None = None,
         speculate: bool = True,
-        draft: ModelSource | None = None,
+        draft: ModelSource | Literal[False] | None = None,
         cache_type: str | None = None,
     ) -> None:
         if not isinstance(parallel, int) or parallel < 1:
@@ -79,9 +80,7 @@ class Engine:
         self.metrics = Metrics()
 
         self._model = loaded.model
-        self._draft_model: Model | None = None
-        if speculate:
-            self._draft_model = draft_layer_of(loaded.model, file) if draft is None else loaded_draft(draft, loaded)
+        self._draft_model = draft_model_for(loaded, draft, self._settings)
         loop = self._new_loop()
         self.preparer = Preparer(loaded.tokenizer, traits_of(self._model, loop.scheduler))
 

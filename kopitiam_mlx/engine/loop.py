@@ -128,9 +128,8 @@ class DecodeLoop:
                 self._runner.wait()
 
         for work in batch.works:
-            draft = work.job.state.draft
-            if draft and draft.takes_hidden and work.output.hidden is not None:
-                draft.hidden.add(work.start, work.output.hidden)
+            if draft := work.job.state.draft:
+                draft.take_in(work.start, work.output)
         for work in batch.prefills:
             self._commit_prefill(work)
         for work in batch.decodes:

@@ -7,11 +7,12 @@ import mlx.core as mx
 import numpy as np
 
 import kopitiam_mlx as km
+from kopitiam_mlx.engine.arguments import LoadedModel
 from kopitiam_mlx.engine.assembly import LoopSettings, decode_loop_for
+from kopitiam_mlx.engine.drafting.choosing import draft_model_for
 from kopitiam_mlx.engine.drafting.planning import DraftPlanner, Offer
 from kopitiam_mlx.engine.options import Options
 from kopitiam_mlx.engine.requests import Preparer, Request, traits_of
-from kopitiam_mlx.models.draft_layer import draft_layer_of
 
 
 def always_draft(monkeypatch, wanted="lookup", counts=(3, 1, 0, 7, 2, 31, 4)):
@@ -34,14 +35,9 @@ class Driver:
     ):
         """`tokens` is how many one sequence could have, if it had all the memory. `draft` is a draft model's path."""
         self.model, tokenizer = km.load(path, dtype="float32", backend=backend)
-        draft_model = None
-        if draft:
-            draft_model = km.load(draft, dtype="float32", backend=backend)[0]
-        elif speculate:
-            draft_model = draft_layer_of(self.model, tokenizer.detokenizer.vocabulary.file)
-        self.loop = decode_loop_for(
-            self.model, draft_model, LoopSettings(parallel, 1 << 32, prefixes, speculate, folder)
-        )
+        settings = LoopSettings(parallel, 1 << 32, prefixes, speculate, folder)
+        draft_model = draft_model_for(LoadedModel(self.model, tokenizer), draft, settings)
+        self.loop = decode_loop_for(self.model, draft_model, settings)
         self.scheduler = self.loop.scheduler
         self.sequences = self.scheduler.sequences
         self.runner = self.sequences.runner

@@ -103,6 +103,12 @@ def write_vocabulary(writer, special_tokens=()):
     writer.add_eos_token_id(VOCABULARY - 1)
 
 
+def write_token_count(folder):
+    """Gemma's converter counts the tokens in this file."""
+    counted = {"model": {"vocab": {str(index): index for index in range(VOCABULARY)}}, "added_tokens": []}
+    (folder / "tokenizer.json").write_text(json.dumps(counted))
+
+
 def convert(model, recipe, path, write_tokenizer=write_vocabulary):
     """Write the model as GGUF with llama.cpp's converter, with our small vocabulary."""
     import conversion
@@ -111,8 +117,7 @@ def convert(model, recipe, path, write_tokenizer=write_vocabulary):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model.save_pretrained(folder)
-        counted = {"model": {"vocab": {str(index): index for index in range(VOCABULARY)}}, "added_tokens": []}
-        (folder / "tokenizer.json").write_text(json.dumps(counted))  # Gemma's converter counts the tokens there.
+        write_token_count(folder)
         settings = conversion.ModelBase.load_hparams(folder, False) | copy.deepcopy(COMMON | recipe.settings)
         if "moe_intermediate_size" not in recipe.settings and recipe.family == "NemotronH":
             for default in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):

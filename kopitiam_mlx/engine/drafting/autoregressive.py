@@ -1,62 +1,27 @@
-"""A drafter that guesses one token in each pass: a smaller model with the same vocabulary, or a draft (MTP) layer."""
+"""Drafters that guess one token in each pass, such as a smaller model or a draft (MTP) layer."""
 
+import abc
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import mlx.core as mx
-import numpy as np
-
 from ...graph.nodes import needs_long_factors
-from ...runner.interface import Array, Runner, Segment, Tokens
-from .drafter import MOST_HIDDEN_ROWS, DraftCache, Drafter, DraftRequest
+from ...runner.interface import Array, Runner, Segment, SegmentOutput, Tokens
+from .drafter import IMPOSSIBLE, DraftCache, Drafter, DraftRequest, Intake
 
 MAX_GUESSES = 7
-_IMPOSSIBLE = -1e30
 
 
-class AutoregressiveDrafter(Drafter):
-    """`hidden_width` is that of the target's hidden states if it takes those, and otherwise zero."""
+class StepwiseDrafter(Drafter):
+    """Makes one guess in each pass, for all the requests together."""
 
-    def __init__(
-        self, runner: Runner, vocabulary: int, target_vocabulary: int, hidden_width: int, short_range: int | None
-    ) -> None:
-        self.runner = runner
-        self.takes_hidden = hidden_width > 0
+    def __init__(self, runner: Runner, intake: Intake, hidden_width: int, target_vocabulary: int) -> None:
+        super().__init__(runner, intake, hidden_width, runner.cache_layout.undo_bytes(MAX_GUESSES))
         self.max_guesses = MAX_GUESSES if runner.can_undo_drafts else 1  # The last guess never enters its cache.
-        self._vocabulary = vocabulary
         self._target_vocabulary = target_vocabulary
-        self._hidden_width = hidden_width
-        self._short_range = short_range
-        self._library: Any = mx if runner.is_async else np
-        self._scratch_bytes = 4 * hidden_width * MOST_HIDDEN_ROWS + runner.cache_layout.undo_bytes(MAX_GUESSES)
-
-    def new_cache(self) -> DraftCache:
-        return DraftCache(self.runner.new_cache(), self.takes_hidden, self._scratch_bytes)
-
-    def cache_bytes(self, capacity: int) -> int:
-        return self.runner.cache_layout.cache_bytes(capacity) + self._scratch_bytes
-
-    def follow(
-        self, draft: DraftCache, tokens: Sequence[int], end: int, most: int, checkpoints: Collection[int]
-    ) -> None:
-        self._choose_rope(draft, tokens)
-        end = min(end, draft.cache.length + most)
-        stops = sorted({end, *(length for length in checkpoints if length < end)})
-        for stop in stops:
-            if stop > draft.cache.length:
-                self.runner.forward([self._catching_up(draft, tokens, stop, is_prompt=True)])
-                if stop in checkpoints:
-                    draft.cache.checkpoint()
-        self.runner.wait()
-        if self.runner.is_async:
-            mx.eval(draft.hidden.parts)
 
     def propose(self, requests: Sequence[DraftRequest]) -> list[Tokens]:
         guesses: list[list[Any]] = [[] for _ in requests]
-        segments = {}
-        for index, request in enumerate(requests):
-            self._choose_rope(request.draft, request.tokens)
-            segments[index] = self._catching_up(request.draft, request.tokens, len(request.tokens), is_prompt=False)
+        segments = dict(enumerate(map(self._first_segment, requests)))
         while segments:
             outputs = dict(zip(segments, self.runner.forward(list(segments.values())), strict=True))
             segments = {}
@@ -65,11 +30,52 @@ class AutoregressiveDrafter(Drafter):
                 request = requests[index]
                 guess = request.sample(self._in_target_vocabulary(output.logits[0]), len(guesses[index]))
                 guesses[index].append(guess)
-                if len(guesses[index]) < request.guesses and request.wants_more():
-                    segments[index] = self._guessing_on(request.draft, guess, output.hidden)
+                if request.wants_another(guesses[index]):
+                    segments[index] = self._next_segment(request, guess, output)
         for request in requests:
             request.draft.cache.truncate(len(request.tokens))
-        return [mx.stack(own) if self.runner.is_async else own for own in guesses]
+        return list(map(self._as_tokens, guesses))
+
+    @abc.abstractmethod
+    def _first_segment(self, request: DraftRequest) -> Segment:
+        """The pass that ends with the last real token."""
+
+    @abc.abstractmethod
+    def _next_segment(self, request: DraftRequest, guess: Any, output: SegmentOutput) -> Segment:
+        """The pass of a guess, which was drawn from this output."""
+
+    def _in_target_vocabulary(self, logits: Array) -> Array:
+        """Models of one family pad their vocabularies to different sizes."""
+        missing = self._target_vocabulary - len(logits)
+        if missing > 0:
+            return self._library.pad(logits, (0, missing), constant_values=IMPOSSIBLE)
+        return logits[: self._target_vocabulary]
+
+
+class AutoregressiveDrafter(StepwiseDrafter):
+    """It runs every token. `hidden_width` is zero unless it takes the target's hidden states too."""
+
+    def __init__(
+        self, runner: Runner, vocabulary: int, target_vocabulary: int, hidden_width: int, short_range: int | None
+    ) -> None:
+        super().__init__(
+            runner, Intake.FINAL_STATES if hidden_width else Intake.NOTHING, hidden_width, target_vocabulary
+        )
+        self._vocabulary = vocabulary
+        self._short_range = short_range
+
+    def follow(
+        self, draft: DraftCache, tokens: Sequence[int], end: int, most: int, checkpoints: Collection[int]
+    ) -> None:
+        self._choose_rope(draft, tokens)
+        super().follow(draft, tokens, end, most, checkpoints)
+
+    def _prefill(self, draft: DraftCache, tokens: Sequence[int], stop: int) -> None:
+        self.runner.forward([self._catching_up(draft, tokens, stop, is_prompt=True)])
+
+    def _first_segment(self, request: DraftRequest) -> Segment:
+        self._choose_rope(request.draft, request.tokens)
+        return self._catching_up(request.draft, request.tokens, len(request.tokens), is_prompt=False)
 
     def _choose_rope(self, draft: DraftCache, tokens: Sequence[int]) -> None:
         long_rope = needs_long_factors(self._short_range, len(tokens))
@@ -80,37 +86,28 @@ class AutoregressiveDrafter(Drafter):
     def _catching_up(self, draft: DraftCache, tokens: Sequence[int], stop: int, is_prompt: bool) -> Segment:
         """A draft layer takes each token with the target's hidden state for the token before."""
         start = draft.cache.length
-        hidden = None
-        if self.takes_hidden:
-            zeros = self._library.zeros((1, self._hidden_width), self._library.float32)
-            hidden = draft.hidden.take(start - 1, stop - 1, zeros, self._library)
+        hidden = self._take_hidden(draft, start - 1, stop - 1) if draft.takes_hidden else None
         return Segment(
             draft.cache,
             [min(token, self._vocabulary - 1) for token in tokens[start:stop]],
             range(start, stop),
             logits_wanted=0 if is_prompt else 1,
-            wants_hidden=self.takes_hidden and not is_prompt,
+            wants_hidden=draft.takes_hidden and not is_prompt,
             long_rope=draft.long_rope,
             is_prompt=is_prompt,
             hidden_input=hidden,
         )
 
-    def _guessing_on(self, draft: DraftCache, guess: Any, own_hidden: Array | None) -> Segment:
+    def _next_segment(self, request: DraftRequest, guess: Any, output: SegmentOutput) -> Segment:
         """After a guess, a draft layer takes its own hidden state in place of the target's."""
+        draft = request.draft
         return Segment(
             draft.cache,
             self._library.minimum(guess, self._vocabulary - 1)[None],
             [draft.cache.length],
             logits_wanted=1,
-            wants_hidden=self.takes_hidden,
+            wants_hidden=draft.takes_hidden,
             long_rope=draft.long_rope,
             has_drafts=True,
-            hidden_input=None if own_hidden is None else own_hidden[-1:],
+            hidden_input=None if output.hidden is None else output.hidden[-1:],
         )
-
-    def _in_target_vocabulary(self, logits: Array) -> Array:
-        """Models of one family pad their vocabularies to different sizes."""
-        missing = self._target_vocabulary - self._vocabulary
-        if missing > 0:
-            return self._library.pad(logits, (0, missing), constant_values=_IMPOSSIBLE)
-        return logits[: self._target_vocabulary]

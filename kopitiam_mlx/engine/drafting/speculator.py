@@ -9,7 +9,7 @@ import mlx.core as mx
 
 from ...runner.interface import Tokens
 from ...runner.layout import MAX_DRAFT
-from ..job import Job
+from ..job import Job, Status
 from ..scheduler import Scheduler
 from .drafter import MAX_LAG, Drafter, DraftRequest
 from .guessing import Guesser
@@ -93,6 +93,8 @@ class Speculator:
         draft = job.state.draft
         if not (self._drafter and draft and job.draft_history and _has_kept_up(job)):
             return []
+        if not draft.can_guess_after(len(job.tokens) - 1):  # The cache's length may count a step that is in flight.
+            return []
         return [job.draft_history.model_rate.value] * min(limit, self._drafter.max_guesses)
 
     def drafts(self, jobs: Sequence[Job], plan: DraftPlan) -> dict[Job, Tokens]:
@@ -109,7 +111,10 @@ class Speculator:
         for job, count in counts.items():
             assert job.state.draft
             guesser = Guesser(job, plan.usual_count)
-            requests.append(DraftRequest(job.state.draft, job.tokens, count, guesser.sample, guesser.wants_more))
+            request = DraftRequest(
+                job.state.draft, job.tokens, count, guesser.sample, guesser.wants_more, job.state.cache
+            )
+            requests.append(request)
         try:
             return dict(zip(counts, self._drafter.propose(requests), strict=True))
         except Exception as error:
@@ -122,7 +127,7 @@ class Speculator:
         if lazy and self._drafter:
             try:
                 mx.eval(lazy)
-                self._drafter.runner.wait()
+                self._drafter.wait()
             except Exception as error:
                 self._switch_off_drafter(error)
                 raise DrafterError from error
@@ -145,6 +150,8 @@ class Speculator:
             return False
         if self.rest.is_resting and not draft.takes_hidden:  # Hidden states can't wait, and cost little to take in.
             return False
+        if job.status is Status.FINISHED and draft.takes_hidden and self._scheduler.disk:
+            return _lag(job) > 0  # Hidden states that are still waiting wouldn't be saved.
         passed = range(draft.cache.length + 1, job.state.length + 1)
         misses_checkpoint = draft.cache.layout.needs_checkpoints and any(
             length in passed for length in job.reservation.checkpoints

@@ -5,6 +5,7 @@ never goes through the layers: each layer's keys and values for it come from the
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,8 +29,6 @@ from .traced import TracedDrafter, hidden_input, mismatch, require_equal, target
 
 _USUAL_BLOCK_SIZE = 16
 _MOST_TAPS = 16
-_BEFORE = 0
-_AFTER = 1
 
 
 class DFlashSettings(NamedTuple):
@@ -53,18 +52,19 @@ class BlockConvolution(nn.Module):
         self.taps = taps
         self.product = product
 
-    def around(self, branch: Any, x: mx.array) -> mx.array:
+    def around(self, branch: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
         """Run a branch of the layer between the two."""
         adjustments = self.product(x).reshape(*self.taps.shape[:-1], 1)
-        weights = self.taps + adjustments
-        return _convolved(branch(_convolved(x, weights[_BEFORE])), weights[_AFTER])
+        before, after = mx.split((self.taps + adjustments).flatten(2), 2)
+        return _convolved(branch(_convolved(x, before)), after)
 
 
 def _convolved(x: mx.array, weights: mx.array) -> mx.array:
-    total = x * weights[0].flatten()
-    for tap in range(1, len(weights)):
+    """weights: `[1, taps, channels]`. The first tap is for the token itself, and each next one looks further back."""
+    total = x * weights[:, :1]
+    for tap in range(1, weights.shape[1]):
         x = markers.mark("previous", [x], x.shape, dtype=x.dtype)
-        total = total + x * weights[tap].flatten()
+        total = total + x * weights[:, tap : tap + 1]
     return total
 
 

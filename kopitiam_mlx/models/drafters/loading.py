@@ -35,6 +35,7 @@ def load_drafter(description: Description, target: Model, memory: int | None = N
     """Load a drafter onto its target's backend. It is refused first if it can't run in `memory` bytes."""
     backend = target.runtime.backend.name
     wire = target.runtime.is_wired
-    if make := _OUR_MODULES.get(description.definition.module):
-        return filled_model(make, description, backend, memory=memory, wire=wire)
-    return build_model(description, backend, memory=memory, wire=wire)
+    with description.file.held_open():
+        if make := _OUR_MODULES.get(description.definition.module):
+            return filled_model(make, description, backend, memory=memory, wire=wire)
+        return build_model(description, backend, memory=memory, wire=wire)

@@ -16,6 +16,7 @@ LEAST_CONTEXT = 2  # A prompt of one token, and a reply of one.
 _FLOAT_BYTES = 4
 _LAYERS_AT_ONCE = 2  # A layer's activations are freed only some time after the next one has started.
 _COPIES_OF_LOGITS = 4  # Sampling makes temporaries of their size.
+_COPIES_OF_HIDDEN_INPUT = 3  # The target gives them out, and a drafter joins them and takes them in.
 _COPIES_OF_SCORES = 2  # Attention's scores exist both before and after the softmax.
 
 
@@ -82,6 +83,11 @@ class Footprint:
         layout = self.cache_layout
         row_bytes = sum(shape.width for shape in layout.kv_shapes) * layout.kv_number_bytes
         return self._backend.tail_rows(sequences) * row_bytes
+
+    def hidden_input_bytes(self, size: StepSize) -> int:
+        """What a drafter's hidden states add to its target's step. Each sequence reserves those of a short one."""
+        tokens = max(size.tokens - MIN_PREFILL_CHUNK, 0)
+        return tokens * self._description.hidden_input_width * _FLOAT_BYTES * _COPIES_OF_HIDDEN_INPUT
 
     def least_step_bytes(self, context: int) -> int:
         """The memory of the step that must always fit: the shortest prefill chunk or longest draft, with all logits."""
