@@ -15,6 +15,7 @@ from ..formats.activations import ACTIVATIONS
 from ..formats.matrix import QuantizedMatrix, check_input_shape
 from ..graph import markers
 from ..graph.nodes import Graph, Shape
+from ..runner.drawing import DrawnRow, RowToDraw
 from ..runner.encoder import Encoder
 from ..runner.interface import Runner
 from ..support.forks import refuse_if_forked
@@ -188,6 +189,10 @@ class Backend(abc.ABC, Generic[L]):
     def quantized_head_bytes(self, size: int) -> Sequence[int]:
         """The bytes that a head of this size takes in each of the buffers that hold it in an 8-bit KV cache."""
         raise NotImplementedError
+
+    def draw_rows(self, rows: Sequence[RowToDraw]) -> list[DrawnRow] | None:
+        """Draw a token from each row of logits, all together. None means that it has no kernel for them."""
+        return None
 
     def held_bytes(self, matrix: QuantizedMatrix) -> int:
         """The memory that this backend must hold in order to run this matrix."""

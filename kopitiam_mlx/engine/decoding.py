@@ -11,7 +11,8 @@ from ..runner.interface import Array
 from .constraints import Constraint
 from .guiding import CallGuide
 from .reply import Reply
-from .sampling.base import Draw, Sampler, likelihood_of
+from .sampling.base import Draw, DrawSource, Sampler, likelihood_of
+from .sampling.in_graph import GraphSampler, PendingDraw
 
 
 class ReasoningBudget(NamedTuple):
@@ -55,6 +56,15 @@ class Decoder:
         It ends early at a draft that the grammar forbids. A forced token and a call's grammar depend on what is
         accepted, so a draw after the first is good only while `invalidates_drafts` is false.
         """
+        for source in self._sources(logits, history, drafts):
+            yield self.sampler.draw(logits[source.row], source.history, source.position, source.allowed)
+
+    def pending_draws(self, logits: Array, history: Sequence[int], drafts: Sequence[int]) -> list[PendingDraw]:
+        """The same draws on a GPU, where all of a step's are made together."""
+        assert isinstance(self.sampler, GraphSampler)
+        return list(map(self.sampler.pending, self._sources(logits, history, drafts)))
+
+    def _sources(self, logits: Array, history: Sequence[int], drafts: Sequence[int]) -> Iterator[DrawSource]:
         position = self._reply.usage.tokens
         drafted_history = list(history) if self.sampler.penalties and drafts else None
         self._close_reasoning_if_due()
@@ -63,7 +73,7 @@ class Decoder:
         else:
             allowed = self._allowed() if self._constraint else None
         constraint = self._constraint.copy() if self._constraint and drafts else None
-        yield self.sampler.draw(logits[0], history, position, allowed)
+        yield DrawSource(logits, 0, history, position, allowed)
 
         for row, draft in enumerate(drafts, 1):
             if constraint:
@@ -77,7 +87,7 @@ class Decoder:
                 allowed = None
             if drafted_history is not None:
                 drafted_history.append(draft)
-            yield self.sampler.draw(logits[row], drafted_history or history, position + row, allowed)
+            yield DrawSource(logits, row, drafted_history or history, position + row, allowed)
 
     def accept(self, draw: Draw) -> int:
         """Add a drawn token to the reply, and return it."""

@@ -12,6 +12,7 @@ from ..chat.parsing import AnswerRule, Parser
 from ..chat.templates import Prompt
 from ..errors import InputError
 from ..models.interface import EngineTokenizer, Model
+from ..runner.drawing import RowDrawer
 from .constraints import Constraint, GrammarCompiler
 from .decoding import Decoder, ReasoningBudget
 from .guiding import CallGuide
@@ -45,6 +46,7 @@ class ModelTraits(NamedTuple):
     is_async: bool
     needs_checkpoints: bool
     vision: Vision = Vision()
+    draw_rows: RowDrawer | None = None  # the backend's
 
 
 def traits_of(model: Model, scheduler: Scheduler) -> ModelTraits:
@@ -55,6 +57,7 @@ def traits_of(model: Model, scheduler: Scheduler) -> ModelTraits:
         is_async=scheduler.sequences.runner.is_async,
         needs_checkpoints=scheduler.sequences.needs_checkpoints,
         vision=vision_of(model, scheduler.sequences.runner),
+        draw_rows=model.runtime.backend.draw_rows,
     )
 
 
@@ -114,7 +117,9 @@ class Preparer:
         def job(choice: int) -> Job:
             reply = Reply(prompt.ids, self.codec, options.stops, prompt.new_parser())
             vocabulary = len(self.codec.vocabulary.tokens)
-            sampler = sampler_for(options, vocabulary, self.codec.endings, self.traits.is_async, choice, banned)
+            sampler = sampler_for(
+                options, vocabulary, self.codec.endings, self.traits.is_async, choice, banned, self.traits.draw_rows
+            )
             own_constraint = constraint.copy() if constraint else None
             guide = CallGuide(reply, prompt.call_grammar, self._compiler) if prompt.call_grammar else None
             return Job(

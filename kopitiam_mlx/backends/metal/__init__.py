@@ -8,6 +8,7 @@ import mlx.core as mx
 from ...errors import UnsupportedError
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
+from ...runner.drawing import DrawnRow, RowToDraw
 from ..base import Operation
 from ..mlx import MlxBackend, MlxLinear, slabs, tails
 from ..mlx.attention_layer import HeadLayout
@@ -15,12 +16,13 @@ from ..mlx.packed import PackedMatrix
 from ..mlx.recurrence import RecurrenceInputs, RecurrenceResult
 from ..mlx.stage import CallShape, PlanBuilder, Stage, StagePlan
 from ..plans import PLANS_KEPT, plan_cache
-from . import checks, choice, kernels
+from . import checks, choice, drawing_check, kernels
 from .agenda import Agenda
 from .attention import AttentionKernel, has_kernel
 from .attention_contest import AttentionContest
 from .candidates import CANDIDATES, Candidate
 from .contest import PLAIN, Contest
+from .drawing import VOCABULARIES, DrawingKernels
 from .gradients import with_stock_gradient
 from .recurrence_contest import WAYS, RecurrenceContest, RecurrenceSizes
 from .stage_contest import StageContest, band
@@ -118,6 +120,15 @@ class MetalBackend(MlxBackend):
         if is_one_dispatch_already or not has_kernel(heads):
             return None
         return None if self.choose(AttentionContest(heads, sequences)) == PLAIN else AttentionKernel(heads)
+
+    def draw_rows(self, rows: Sequence[RowToDraw]) -> list[DrawnRow] | None:
+        if rows[0].logits.shape[1] in VOCABULARIES and drawing_check.passes(self._drawing_kernels):
+            return self._drawing_kernels(rows)
+        return None
+
+    @functools.cached_property
+    def _drawing_kernels(self) -> DrawingKernels:
+        return DrawingKernels()
 
     def tail_rows(self, sequences: int) -> int:
         return tails.most_slots(sequences) * tails.TAIL_ROWS

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ..base import dtype_name
 from ..mlx import quantized
 from ..mlx.attention_layer import AttentionLayer, HeadLayout
 from ..mlx.packed import MIN_BUFFER_ELEMENTS
@@ -73,7 +72,7 @@ def _declarations(heads: HeadLayout) -> str:
     # A team is as small as keeps about 16 of a key's numbers in each lane, so that many keys are read at once.
     team = next((lanes for lanes in (8, 16) if heads.key_size <= 16 * lanes), SIMD_WIDTH)
     return f"""
-using KmNumber = {"float" if heads.dtype == mx.float32 else f"{dtype_name(heads.dtype)}_t"};
+using KmNumber = {variants.METAL_TYPES[heads.dtype]};
 using KmKeys = {_rows_type(heads, heads.key_size)};
 using KmValues = {_rows_type(heads, heads.cached_value_size)};
 constexpr uint KEY_SIZE = {heads.key_size};

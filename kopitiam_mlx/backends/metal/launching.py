@@ -13,6 +13,7 @@ MOST_BUFFERS = 31  # Metal's limit on a kernel's inputs and outputs together
 
 def kernel_from(name: str, inputs: Sequence[str], outputs: Sequence[str], header: str, opening: str) -> Any:
     """MLX's launchable kernel, whose body is `opening` and then the file of this name."""
-    body = opening + variants.source(name)
+    header = variants.stripped(header)
+    body = variants.stripped(opening + variants.source(name))
     digest = hashlib.sha256((header + body).encode()).hexdigest()[:12]
     return mx.fast.metal_kernel(f"kopitiam_{name}_{digest}", inputs, outputs, body, header)

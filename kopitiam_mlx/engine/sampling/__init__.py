@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ...runner.drawing import RowDrawer
 from ..options import Options
 from .base import Sampler
 from .in_graph import GraphSampler
@@ -15,6 +16,9 @@ def sampler_for(
     is_async: bool,
     choice: int = 0,
     banned: Collection[int] = (),
+    draw_rows: RowDrawer | None = None,
 ) -> Sampler:
     """An asynchronous runner's logits are sampled in MLX's graph, and any other's on the host."""
-    return (GraphSampler if is_async else HostSampler)(options, vocabulary, endings, choice, banned)
+    if is_async:
+        return GraphSampler(options, vocabulary, endings, choice, banned, draw_rows)
+    return HostSampler(options, vocabulary, endings, choice, banned)

@@ -1,4 +1,4 @@
-"""The definition of sampling, which the CPU's kernel and MLX's operations both follow.
+"""The definition of sampling, which the CPU's kernel, MLX's operations and a backend's kernel all follow.
 
 1. The logits get their biases and penalties, and a grammar's mask.
 2. Top-k, top-p, min-p and XTC keep some candidates, in that order. Ties with the last one kept are kept too.
@@ -6,7 +6,8 @@
    exponential distribution, and the greatest quotient wins. This is the Gumbel-max trick. Of equals, the first wins.
 
 A token's sample is a hash of its id and of two keys, which depend only on the seed and on the position in the reply.
-So a drafter can run the same race, and it mostly has the same winner even where its probabilities differ.
+So a drafter can run the same race, and it mostly has the same winner even where its probabilities differ. The
+hash's constants are in `runner/drawing.py`, where a backend can read them.
 """
 
 import abc
@@ -18,18 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import InputError, NonFiniteError
+from ...runner.drawing import NEGLIGIBLE
 from ..options import Options
 from ..reply import Likelihood
 
 BANNED = -1e30  # Finite, so that a grammar which allows nothing else still has a choice.
-NEGLIGIBLE = 80.0  # A weight of exp(-80) is never drawn, and smaller ones would be slow subnormal numbers.
-# The hash has a round for each key: xor the key, and then for each of these, xor a right shift and multiply.
-HASH_STEPS = ((16, 0x21F0AAAD), (15, 0x735A2D97))
-HASH_LAST_SHIFT = 15
-# A hash `h` becomes the uniform sample `u = ((h >> 1) | 1) / 2**31`, and the exponential sample is `-log1p(-u)`. An
-# unlikely token wins only with a small sample, and small ones keep all of float32's precision this way.
-UNIFORM_SCALE = 2.0**-31
-MOST_UNIFORM = 1 - 2.0**-24  # Rounding would otherwise reach 1.
 _LEAST_TEMPERATURE = 1e-5
 _WHOLE_CONTEXT = 2**31 - 1
 
@@ -48,6 +42,16 @@ class Draw(NamedTuple):
     token: Any
     check: Any  # It is finite if the logits can be trusted.
     logprobs: Logprobs | None
+
+
+class DrawSource(NamedTuple):
+    """What one token is drawn from."""
+
+    logits: Any  # `[rows, vocabulary]`
+    row: int
+    history: Sequence[int]
+    position: int  # in the reply
+    allowed: np.ndarray | None = None  # a grammar's mask
 
 
 class Guess(NamedTuple):
@@ -89,6 +93,7 @@ class Sampler(abc.ABC):
         self._biased_tokens = np.array(list(biases), np.int32)
         self._biases = np.array(list(biases.values()), np.float32)
         self.penalties = _penalties(options)
+        self.wants_logprobs = options.top_logprobs is not None
         self._options = options
         self._vocabulary = vocabulary
         self._is_greedy = options.temperature < _LEAST_TEMPERATURE or options.top_k == 1 or not options.top_p
@@ -109,7 +114,7 @@ class Sampler(abc.ABC):
     def draw(self, logits: Any, history: Sequence[int], position: int, allowed: np.ndarray | None = None) -> Draw:
         """The token at this position of the reply. `allowed` is a grammar's mask."""
         token, check = self.choose(logits, history, position, allowed)
-        return Draw(token, check, None if self._options.top_logprobs is None else self.logprobs(logits, token))
+        return Draw(token, check, self.logprobs(logits, token) if self.wants_logprobs else None)
 
     def guess(self, logits: Any, history: Sequence[int], position: int) -> Guess:
         """The token that a drafter's logits give, with the noise that the real token will be drawn with."""

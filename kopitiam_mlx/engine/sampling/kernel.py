@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from ...jit.compiler import Float
 from ...jit.vectors import F32, I8, I16, I32, I64, Address, Code, Value, Variable, exp
-from .base import HASH_LAST_SHIFT, HASH_STEPS, MOST_UNIFORM, NEGLIGIBLE, UNIFORM_SCALE
+from ...runner.drawing import HASH_LAST_SHIFT, HASH_STEPS, MOST_UNIFORM, NEGLIGIBLE, UNIFORM_SCALE
 
 LANES = 16
 GROUPS = 256  # Token `t` is in group `t % GROUPS`. The groups' maxima give a cheap bound for top-k.
