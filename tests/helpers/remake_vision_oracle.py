@@ -50,6 +50,19 @@ def fill_buffers(model):
             buffer.uniform_(1, 2)
 
 
+def round_embedding_scale(model):
+    """Gemma 3 is published in bfloat16, where its scale is rounded. mlx-lm rounds it so in every dtype."""
+    scale = model.get_input_embeddings().embed_scale
+    scale.copy_(scale.bfloat16())
+
+
+def transpose_experts(model):
+    """The published Qwen3-VL, which the converter expects, has its experts' matrices the other way round."""
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            weight.data = weight.data.transpose(1, 2).contiguous()
+
+
 def processed(recipe):
     """The pictures as the model's arguments, and the text that stands for each, both as transformers makes them."""
     budgets = (recipe.image_tokens,)  # The smallest real budget would make the files several times as large.
@@ -127,6 +140,8 @@ def remake(name):
     torch.manual_seed(0)
     model = random_model(recipe.model)
     fill_buffers(model)
+    if recipe.model.family == "Gemma3":
+        round_embedding_scale(model)
     inputs, (first, second) = processed(recipe)
     before, between, after = TEXTS
     ids = encoded(f"USER:{before}{first}{between}{second}{after}\nASSISTANT:{REPLY}", recipe.special_tokens)
@@ -139,6 +154,8 @@ def remake(name):
         writer.add_add_bos_token(False)
         writer.add_chat_template(TEMPLATE.replace("PLACEHOLDER", recipe.placeholder))
 
+    if recipe.model.family == "Qwen3VLMoe":
+        transpose_experts(model)
     convert(model, recipe.model, FOLDER / f"{name}.gguf", write_tokenizer)
     convert_projector(model, recipe, FOLDER / f"mmproj-{name}.gguf")
 

@@ -29,10 +29,11 @@ _CHECKSUM_BYTES = 16
 _LONGEST_HEADER = 1 << 20
 
 _Natural = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
+_TokenKey = Annotated[int, msgspec.Meta(ge=-(2**63), lt=2**48)]  # An image's are negative.
 
 
 class _FileHeader(msgspec.Struct):
-    tokens: list[_Natural]
+    tokens: list[_TokenKey]
     shapes: list[list[_Natural]]
 
 
