@@ -44,7 +44,8 @@ class Agenda:
 
     def _take_up_new_contests(self) -> None:
         """Those that were used go before those that are only likely."""
-        met, self._met = self._met, {}
+        met = self._met
+        self._met = {}
         self._unfinished = met | self._unfinished
         for contest in list(met.values()):
             for likely in contest.likely():
