@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: bench test lint test-peer test-arm bench-suite soak reports bench-simulated metal-counts oracles vision-oracles llama-cpp-source
+.PHONY: bench test lint test-peer test-arm bench-suite soak reports bench-simulated metal-counts oracles drafter-oracles vision-oracles llama-cpp-source
 
 bench: $(VENV)/with-plots $(addprefix $(VENV)/with-,$(EXTRA))
 	$(BIN)/python -m kopitiam_mlx.bench $(ARGS)
@@ -25,6 +25,11 @@ test-peer: llama-cpp-source $(VENV)/with-llama-cpp
 # Remakes tests/data/oracle with transformers and llama.cpp's converter. Installs torch.
 oracles: llama-cpp-source $(VENV)/with-oracles
 	$(BIN)/python -m tests.helpers.remake_oracle $(ARGS)
+
+# The same for tests/data/drafters, whose logits are llama.cpp's.
+drafter-oracles: llama-cpp-source $(VENV)/with-oracles $(VENV)/with-llama-cpp
+	$(BIN)/python -m tests.helpers.remake_drafters
+	$(BIN)/python -m tests.helpers.llama_drafters
 
 # The same for tests/data/vision.
 vision-oracles: llama-cpp-source $(VENV)/with-oracles

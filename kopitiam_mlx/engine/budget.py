@@ -111,7 +111,8 @@ class Budget:
 
     def extra_step_bytes(self, size: StepSize) -> int:
         """What a step of this size needs from the caches' share."""
-        return max(self._model.step_bytes(size) - self._least_step_bytes, 0)
+        for_drafter = sum(footprint.hidden_input_bytes(size) for footprint in self._footprints[1:])
+        return max(self._model.step_bytes(size) - self._least_step_bytes, 0) + for_drafter
 
 
 def _cache_bytes(footprints: Sequence[Footprint], capacity: int) -> int:

@@ -9,6 +9,7 @@ import kopitiam_mlx as km
 from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 from kopitiam_mlx.engine.disk.folder import CacheFolder
 from kopitiam_mlx.engine.drafting.blocks import BlockDrafter
+from kopitiam_mlx.models.running.footprint import StepSize
 
 from ..helpers.drafter_recipes import FOLDER, GUESSES
 from ..helpers.drafting import drafting_pair, error_in_guesses, guessed_logits
@@ -134,8 +135,8 @@ def with_drafters_beside(tmp_path):
     return shutil.copy(oracle("llama").path, tmp_path / "gemma4-lookalike.gguf")
 
 
-def drafter_of(path, context=None, **settings):
-    with km.Engine(*km.load(path, backend="mlx", context=context), **settings) as engine:
+def drafter_of(path, **settings):
+    with km.Engine(*km.load(path, backend="mlx"), **settings) as engine:
         return engine.loop.scheduler.sequences.drafter
 
 
@@ -165,6 +166,15 @@ def test_a_drafter_is_counted_in_the_budget_without_the_matrices_that_it_shares(
     with km.Engine(*loaded, draft=drafter_path("dflash-qwen35")) as engine:
         added = engine.budget.weight_bytes - loaded[0].runtime.footprint.weight_bytes
     assert 0.8 < added / drafter_path("dflash-qwen35").stat().st_size < 1
+
+
+def test_the_hidden_states_of_a_long_chunk_are_counted_in_its_step():
+    def step_bytes(draft):
+        with km.Engine(*km.load(oracle("llama").path, backend="mlx"), draft=draft) as engine:
+            return engine.budget.extra_step_bytes(StepSize(tokens=1000, logit_rows=0, context=1000))
+
+    two_layers_of_64_floats = 2 * 64 * 4
+    assert step_bytes(drafter_path("dflash-qwen35")) - step_bytes(False) >= 1000 * two_layers_of_64_floats
 
 
 @pytest.mark.parametrize(

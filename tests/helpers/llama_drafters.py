@@ -1,4 +1,4 @@
-"""What llama.cpp's drafters guess, driven as its `common/speculative.cpp` drives them. `make oracles` records it.
+"""What llama.cpp's drafters guess, driven as `common/speculative.cpp` drives them. `make drafter-oracles` records it.
 
 Nothing here imports kopitiam_mlx. Each function gives logits as `[lengths, guesses, vocabulary]`, where every guess
 follows the best ones before it, and a token that can't be guessed has minus infinity.

@@ -1,4 +1,4 @@
-"""`make oracles`: drafters of random weights, as llama.cpp's converter writes them. `llama_drafters.py` runs them."""
+"""`make drafter-oracles`: drafters of random weights, as llama.cpp's converter writes them."""
 
 import copy
 import json
