@@ -7,6 +7,7 @@ import pytest
 
 from .helpers.builders import ROOT
 from .helpers.scripted_models import write_scripted
+from .helpers.vision_oracle import vision_oracle
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 QUOTES_SOURCE = ROOT / "docs/architecture.md"
@@ -26,6 +27,11 @@ def test_a_pages_examples_run_one_after_another(page, tmp_path, monkeypatch):
     write_scripted(tmp_path, WEATHER_CALL, control=["<tool_call>", "</tool_call>"], name="model")
     (tmp_path / "before").mkdir()
     shutil.copy(ROOT / "tests/data/report-version-2.json", tmp_path / "before/report.json")
+    seeing = vision_oracle("qwen3vl")
+    (tmp_path / "vision").mkdir()
+    shutil.copy(seeing.path, tmp_path / "vision/model.gguf")
+    shutil.copy(seeing.mmproj, tmp_path / "vision")
+    (tmp_path / "photo.png").write_bytes(seeing.pictures[0])
     monkeypatch.chdir(tmp_path)
     variables = {}
     for example in examples(page):

@@ -63,12 +63,13 @@ def _as_part(piece: _ContentPiece) -> JsonObject:
 
 
 def _pieces(content: Any, refuses_media: bool) -> list[_ContentPiece]:
-    if not content and isinstance(content, str | list | None):
-        return [""]
     if isinstance(content, str):
         return [content]
+    if content is None or content == []:
+        return [""]
     pieces: list[_ContentPiece] = []
-    for part in content if isinstance(content, list) else [content]:
+    parts = content if isinstance(content, list) else [content]
+    for part in parts:
         if not isinstance(part, dict) or not isinstance(part.get("type"), str):
             raise InputError("the content of messages must be a text, or a list of parts that each have a type")
         own_pieces = _part_pieces(part, refuses_media)

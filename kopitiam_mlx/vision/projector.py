@@ -7,6 +7,7 @@ import numpy as np
 
 from ..backends.base import Backend
 from ..errors import InputError
+from ..files.companions import Role
 from ..files.header import LazyArray
 from ..files.model import ModelFile, ModelPath, open_model
 from ..runner.encoder import Sliced
@@ -24,7 +25,7 @@ def open_projector(
     """Read an mmproj file's header, and refuse it unless it suits the model. `image_tokens` bounds an image's rows."""
     if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
         raise InputError(f"image_tokens must be a positive whole number, not {image_tokens!r}")
-    file = open_model(path)
+    file = open_model(path, Role.PROJECTOR)
     kind = _kind_of(file)
     reader = TowerReader(file)
     family = FAMILIES[kind](reader, text_model, image_tokens)

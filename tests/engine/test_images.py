@@ -17,13 +17,15 @@ from kopitiam_mlx.engine.options import Options, checked
 from kopitiam_mlx.engine.requests import Request
 from kopitiam_mlx.errors import ContextError
 from kopitiam_mlx.graph.nodes import TwoWay
+from kopitiam_mlx.models import projectors
 
 from ..helpers.builders import worst_error
+from ..helpers.drafter_recipes import FOLDER as DRAFTERS
 from ..helpers.driving import Driver, always_draft
-from ..helpers.oracle import ORACLE_LOGITS
+from ..helpers.oracle import ORACLE_LOGITS, oracle
 from ..helpers.runners import QUANTIZED_LOGITS, some_ids
 from ..helpers.seeing import counted_calls, message, picture
-from ..helpers.vision_oracle import vision_oracle
+from ..helpers.vision_oracle import projector_of, vision_oracle
 from ..helpers.vision_recipes import REPLY, TEXTS, VISION_RECIPES
 
 FIRST, SECOND = picture(0), picture(1)
@@ -71,10 +73,10 @@ def fresh_answer(name, count=8):
 
 def oracle_error(monkeypatch, name, backend_name, chunk=7, fault=None, **settings):
     """How far the engine's logits are from transformers', over a prompt in chunks and then a token at a time."""
-    oracle = vision_oracle(name)
+    wanted = vision_oracle(name)
     bound = VISION_RECIPES[name].image_tokens
-    loaded = km.load(oracle.path, dtype="float32", backend=backend_name, mmproj=oracle.mmproj, image_tokens=bound)
-    reply_ids = oracle.ids[-len(REPLY) :].tolist()
+    loaded = km.load(wanted.path, dtype="float32", backend=backend_name, mmproj=wanted.mmproj, image_tokens=bound)
+    reply_ids = wanted.ids[-len(REPLY) :].tolist()
     logits = []
     with km.Engine(*loaded, speculate=False, **settings) as engine:
         runner = engine.loop.scheduler.sequences.runner
@@ -91,14 +93,14 @@ def oracle_error(monkeypatch, name, backend_name, chunk=7, fault=None, **setting
         monkeypatch.setattr("kopitiam_mlx.engine.batching.MIN_PREFILL_CHUNK", chunk)
         if fault:
             engine.preparer.images.vision = engine.preparer.images.vision._replace(**fault)
-        question = message(TEXTS[0], oracle.pictures[0], TEXTS[1], oracle.pictures[1], TEXTS[2])
+        question = message(TEXTS[0], wanted.pictures[0], TEXTS[1], wanted.pictures[1], TEXTS[2])
         (job,) = engine.preparer.jobs(engine.chat_request([question], max_tokens=len(reply_ids) + 1))
         choose = job.decoder.sampler.draw
-        is_wanted = np.arange(oracle.logits.shape[1]) == np.array([*reply_ids, 0])[:, None]
+        is_wanted = np.arange(wanted.logits.shape[1]) == np.array([*reply_ids, 0])[:, None]
         job.decoder.sampler.draw = lambda row, history, position, _: choose(row, history, position, is_wanted[position])
         engine.start([job])[0].wait()
-    assert job.tokens[:-1] == oracle.ids.tolist()
-    return worst_error(np.concatenate(logits), oracle.logits)
+    assert job.tokens[:-1] == wanted.ids.tolist()
+    return worst_error(np.concatenate(logits), wanted.logits)
 
 
 @pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
@@ -214,6 +216,35 @@ def test_speculation_changes_no_reply(monkeypatch, name, source):
     wanted = fresh_answer(name, 30)
     always_draft(monkeypatch, source)
     reply = answer(driver_for(name, speculate=True, draft=vision_oracle(name).path), SECOND_TURN, 30)
+    assert reply.usage.drafted
+    assert_alike(reply, wanted)
+
+
+@pytest.mark.parametrize(
+    ("name", "drafter", "backend_name"),
+    [
+        ("qwen35", "dflash-qwen35", "cpu"),
+        ("qwen35", "mtp-qwen35", "mlx"),
+        ("gemma4", "dflash2-gemma4", "mlx"),
+        ("gemma4", "gemma4-assistant", "cpu"),
+    ],
+)
+@pytest.mark.filterwarnings("error:The drafter failed")
+def test_nor_does_a_trained_drafter(monkeypatch, name, drafter, backend_name):
+    projector = projector_of(name, backend_name)
+    encode = projector.encode
+
+    def encode_twice_as_wide(tiles):
+        """The drafters were made for wider models than those that see."""
+        return np.tile((yield from encode(tiles)), 2)
+
+    monkeypatch.setattr(projector, "encode", encode_twice_as_wide)
+    monkeypatch.setattr(projectors, "chosen_projector", lambda *_: projectors.ProjectorChoice(projector))
+    always_draft(monkeypatch, "model")
+    driver = Driver(oracle(name).path, backend_name, speculate=True, draft=DRAFTERS / f"{drafter}.gguf")
+    wanted = answer(driver, SECOND_TURN, 12, speculate=False, cache_prompt=False)
+    answer(driver, FIRST_TURN)
+    reply = answer(driver, SECOND_TURN, 12)
     assert reply.usage.drafted
     assert_alike(reply, wanted)
 

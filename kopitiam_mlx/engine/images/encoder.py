@@ -34,7 +34,7 @@ class ImageEncoder:
 
     def __init__(self, projector: Projector, budget: Budget, clock: Callable[[], float]) -> None:
         self._projector = projector
-        self._rows_limit = budget.image_rows_limit
+        self._budget = budget
         self._clock = clock
         self._rows: dict[bytes, _Rows] = {}  # by digest, the least recently used first
         self._task: _Task | None = None
@@ -44,6 +44,8 @@ class ImageEncoder:
 
     def advance(self, running: Sequence[Job]) -> float:
         """Do a slice of work if one is due, and return the seconds that it took. Other jobs then get as long."""
+        if not self._budget.image_bytes:  # No job has had an image.
+            return 0.0
         wanted = {job: image for job in running if job.status is Status.RUNNING and (image := job.next_image)}
         digests = {image.digest for image in wanted.values()}
         if self._task and self._task.digest not in digests:
@@ -61,7 +63,7 @@ class ImageEncoder:
     def _run_slice(self, unserved: list[Job], wanted: Collection[bytes]) -> float:
         start = self._clock()
         if self._task is None:
-            if self._drop_unwanted(wanted) > self._rows_limit:
+            if self._drop_unwanted(wanted) > self._budget.image_rows_limit:
                 return 0.0  # Other jobs are about to take in their rows.
             job = unserved[0]
             assert job.next_image
@@ -104,7 +106,7 @@ class ImageEncoder:
         """Come as near to the limit as the wanted rows allow, and return the bytes that are left."""
         nbytes = sum(rows.values.nbytes for rows in self._rows.values())
         for digest, rows in list(self._rows.items()):
-            if digest not in wanted and (nbytes > self._rows_limit or not rows.is_kept):
+            if digest not in wanted and (nbytes > self._budget.image_rows_limit or not rows.is_kept):
                 del self._rows[digest]
                 nbytes -= rows.values.nbytes
         return nbytes

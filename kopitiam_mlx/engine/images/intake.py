@@ -161,7 +161,7 @@ def _bytes_of(part: Part) -> bytes:
         return part.image
     header = _DATA_URL.match(part.url)
     if not header:
-        raise ImageError("an image must be inline, as data:image/png;base64,... URLs aren't fetched, nor files opened")
+        raise ImageError("an image must be inline, as a base64 data: URL; no other URL or path is opened")
     try:
         return base64.b64decode(f"{part.url[header.end() :]}==")  # Some clients leave out the padding.
     except ValueError:
