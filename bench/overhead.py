@@ -17,6 +17,7 @@ from kopitiam_mlx.bench.workloads.whole_models import model_contents
 from kopitiam_mlx.server.app import Server, application, listen
 from kopitiam_mlx.server.exchange import Service
 from kopitiam_mlx.server.guards import Access
+from kopitiam_mlx.server.pool import ModelPool
 from tests.helpers.real_models import smollm2
 
 PREAMBLE = """# Time outside the model
@@ -85,7 +86,7 @@ def _column(path, tokens):
     """The median fraction for each of OPTIONS, on replies of this many tokens."""
     cells = []
     with km.Engine(*km.load(path), speculate=False) as engine, listen("127.0.0.1", 0) as listener:
-        server = Server(application(Service(engine, "model"), Access()))
+        server = Server(application(Service(ModelPool.of_engine(engine, "model")), Access()))
         http_thread = threading.Thread(target=server.run, args=([listener],))
         http_thread.start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1/chat/completions"

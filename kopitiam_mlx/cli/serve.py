@@ -57,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..server.exchange import Service
     from ..server.failures import log
     from ..server.guards import Access, is_loopback
+    from ..server.pool import ModelPool
 
     key = os.environ.get("KOPITIAM_API_KEY") if arguments.api_key is None else arguments.api_key
     if key == "":
@@ -97,7 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
             )
         if not (key or access.is_local):
             log.info("Anyone who can reach this address may use the model; see --api-key.")
-        server = Server(application(Service(engine, name, arguments.think, arguments.queue), access), stop)
+        service = Service(ModelPool.of_engine(engine, name), arguments.think, arguments.queue, arguments.parallel)
+        server = Server(application(service, access), stop)
         host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
         log.info("Serving %s at http://%s:%d/v1", name, printable(host), port)
         server.run([listener])

@@ -80,14 +80,17 @@ class AnthropicBody(Struct):
 async def messages(exchange: Exchange) -> ApiAnswer:
     """Handle `POST /messages`."""
     body = checked(exchange.body, AnthropicBody)
+    await exchange.use_model()
     request = await exchange.off_loop(_request, exchange, body)
     (reply,) = await start_requests(exchange, request)
-    return AnthropicAnswer(reply, exchange.service.name, request.options.max_tokens)
+    return AnthropicAnswer(reply, exchange.model.name, request.options.max_tokens)
 
 
 async def count_tokens(exchange: Exchange) -> JsonObject:
     """Handle `POST /messages/count_tokens`, which gives the length of a chat's prompt."""
-    chat = await exchange.off_loop(_chat, exchange, checked(exchange.body, AnthropicBody))
+    body = checked(exchange.body, AnthropicBody)
+    await exchange.use_model()
+    chat = await exchange.off_loop(_chat, exchange, body)
     return {"input_tokens": await exchange.off_loop(exchange.engine.preparer.count, chat)}
 
 

@@ -29,6 +29,7 @@ class EmbeddingsBody(Struct):
 async def embeddings(exchange: Exchange) -> JsonObject:
     """Handle `POST /embeddings`, which gives a unit vector for each input."""
     body = checked(exchange.body, EmbeddingsBody)
+    await exchange.use_model()
     refuse_unsupported(exchange, {"embd_normalize": (2,)})  # In llama-server, 2 is the Euclidean norm.
     texts = prompts_of(body.input)
     if len(texts) > MOST_INPUTS:
@@ -45,7 +46,7 @@ async def embeddings(exchange: Exchange) -> JsonObject:
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
     tokens = sum(embedding.job.prompt_length for embedding in inputs)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "model": exchange.service.name, "data": data, "usage": usage}
+    return {"object": "list", "model": exchange.model.name, "data": data, "usage": usage}
 
 
 def _embedding_jobs(exchange: Exchange, texts: list[Any]) -> list[EmbeddingJob]:

@@ -1,6 +1,7 @@
 """What every route does around its handler: the queue's limit, sending the result or the error, and the log."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
@@ -28,14 +29,15 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._service, Request(scope, receive))
         if scope["method"] != "POST":  # It gives the model no work, so it is neither queued nor logged.
-            await self._respond(exchange, send)
+            with contextlib.closing(exchange):
+                await self._respond(exchange, send)
             return
         self._service.free_slots -= 1
         try:
             await self._serve_post(exchange, send)
         finally:
             self._service.free_slots += 1
-            exchange.body_meter.release()
+            exchange.close()
 
     async def _serve_post(self, exchange: Exchange, send: Send) -> None:
         try:

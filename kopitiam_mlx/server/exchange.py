@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
-from ..engine.engine import Engine
+from ..engine.engine import PARALLEL, Engine
 from ..engine.job import Job
 from ..engine.reply import Reply, listener_that_sets
 from ..errors import InputError
 from .answers import ApiAnswer
 from .bodies import BodyLimits, BodyMeter
 from .failures import CLIENT_HUNG_UP, Refusal
+from .pool import Lease, ModelPool
+from .served import ServedModel, choices, named
 from .store import STORE_BYTES, ResponseStore
 
 T = TypeVar("T")
@@ -26,18 +28,19 @@ SILENCE_SECONDS = 120  # how long a client may take to send its body, or to acce
 
 
 class Service:
-    """What all requests share. `name` is the model's, and `think` is for chats that don't say whether to reason."""
+    """What all requests share. `think` is for chats that don't say whether to reason."""
 
-    def __init__(self, engine: Engine, name: str, think: bool | None = None, queue: int = QUEUE) -> None:
-        self.engine = engine
-        self.name = name
+    def __init__(
+        self, pool: ModelPool, think: bool | None = None, queue: int = QUEUE, parallel: int = PARALLEL
+    ) -> None:
+        self.pool = pool
         self.think = think
         self.created = int(time.time())
-        self.free_slots = engine.parallel + queue  # Each POST request holds one until it is answered.
+        self.free_slots = parallel + queue  # Each POST request holds one until it is answered.
         self.small_request_threads = ThreadPoolExecutor(4)
         self.large_request_thread = ThreadPoolExecutor(1)
         self.large_answer_thread = ThreadPoolExecutor(1)
-        self.body_limits = BodyLimits(engine.has_vision)
+        self.body_limits = BodyLimits(any(model.has_vision for model in pool.models))
         self.responses = ResponseStore(max(STORE_BYTES, 2 * self.body_limits.most_bytes))
 
 
@@ -46,7 +49,6 @@ class Exchange:
 
     def __init__(self, service: Service, request: Request) -> None:
         self.service = service
-        self.engine = service.engine
         self.request = request
         self.body: dict[str, Any] = {}
         self.replies: list[Reply] = []
@@ -54,6 +56,47 @@ class Exchange:
         self.is_cancelled = False
         self.news = asyncio.Event()  # It is set when a reply ends, or when one that is awaited gets a piece.
         self._executor = service.small_request_threads
+        self._lease: Lease | None = None
+
+    def find_model(self, name: object, *, strictly: bool = False) -> ServedModel:
+        """The model that a client's name stands for. An only model answers to any name, unless `strictly`."""
+        models = self.service.pool.models
+        if len(models) == 1 and not (strictly and name):
+            return models[0]
+        if not name or not isinstance(name, str):
+            raise Refusal(400, f"the request must name its model; {choices(models)}")
+        return named(name, models)
+
+    async def use_model(self, model: ServedModel | None = None) -> None:
+        """Wait until a model is loaded, by default the body's. It is then `model`, and stays until the answer ends."""
+        assert self._lease is None
+        model = model or self.find_model(self.body.get("model"))
+        lease = self._lease = self.service.pool.lease(model, listener_that_sets(self.news))
+        while lease.engine is None:
+            if lease.refusal:
+                raise lease.refusal
+            if self.is_cancelled:
+                raise Refusal(CLIENT_HUNG_UP, "the client hung up")
+            await self.news.wait()
+            self.news.clear()
+
+    @property
+    def model(self) -> ServedModel:
+        """The model that `use_model` has given it."""
+        assert self._lease
+        return self._lease.model
+
+    @property
+    def engine(self) -> Engine:
+        """That model's engine."""
+        assert self._lease and self._lease.engine
+        return self._lease.engine
+
+    def close(self) -> None:
+        """Give back its model, and its share of the room for bodies."""
+        self.body_meter.release()
+        if self._lease:
+            self.service.pool.release(self._lease)
 
     async def read(self) -> None:
         """Receive the request's body, and decode it into `body`."""
@@ -117,6 +160,7 @@ class Exchange:
         self.is_cancelled = True
         for reply in self.replies:
             reply.cancel()
+        self.news.set()
 
     def poll(self) -> bool:
         """Clear `news`, and return whether all the replies are done. If one has failed, raise its error."""

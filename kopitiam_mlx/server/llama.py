@@ -36,6 +36,7 @@ async def health(exchange: Exchange) -> JsonObject:
 async def tokenize(exchange: Exchange) -> JsonObject:
     """Handle `POST /tokenize`."""
     body = checked(exchange.body, TokenizeBody)
+    await exchange.use_model()
     return {"tokens": await exchange.off_loop(_tokens, exchange.engine.preparer.codec, body)}
 
 
@@ -59,11 +60,13 @@ def _text_or_bytes(spelling: bytes) -> str | list[int]:
 async def detokenize(exchange: Exchange) -> JsonObject:
     """Handle `POST /detokenize`."""
     body = checked(exchange.body, DetokenizeBody)
+    await exchange.use_model()
     return {"content": await exchange.off_loop(exchange.engine.preparer.codec.decode, body.tokens)}
 
 
 async def props(exchange: Exchange) -> JsonObject:
     """Handle `GET /props`, which gives the server's settings and the model's template."""
+    await exchange.use_model()
     engine = exchange.engine
     template = engine.preparer.prompter.templates["default"]
     defaults = options_from(engine.defaults)
@@ -76,8 +79,8 @@ async def props(exchange: Exchange) -> JsonObject:
     return {
         "default_generation_settings": {"n_ctx": engine.context, "params": params},
         "total_slots": engine.parallel,
-        "model_alias": exchange.service.name,
-        "model_path": exchange.service.name,  # The real path is private.
+        "model_alias": exchange.model.name,
+        "model_path": exchange.model.name,  # The real path is private.
         "modalities": {"vision": engine.has_vision, "audio": False},
         "chat_template": template.source,
         **template.tokens,

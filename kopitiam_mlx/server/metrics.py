@@ -18,6 +18,7 @@ class _Metric(NamedTuple):
 
 async def metrics(exchange: Exchange) -> Response:
     """Handle `GET /metrics`."""
+    await exchange.use_model()
     engine = exchange.engine
     lines = [
         *_metric_lines(_counters(engine), kind="counter"),

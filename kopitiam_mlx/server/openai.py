@@ -19,6 +19,7 @@ from .chat_completion_input import chat_fields, custom_tool_names
 from .custom_tools import input_of
 from .exchange import Exchange
 from .logprobs import CompletionLogprobs, LogprobWriter
+from .served import ServedModel
 from .translating import (
     ResponseFormat,
     TextsOrTokens,
@@ -104,6 +105,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
 async def chat_completions(exchange: Exchange) -> ApiAnswer:
     """Handle `POST /chat/completions`."""
     body = checked(exchange.body, ChatCompletionBody)
+    await exchange.use_model()
     replies = await start_requests(exchange, await exchange.off_loop(_chat_request, exchange, body))
     return ChatCompletionAnswer(exchange, body, replies)
 
@@ -126,6 +128,7 @@ def _chat_request(exchange: Exchange, body: ChatCompletionBody) -> Request:
 async def completions(exchange: Exchange) -> ApiAnswer:
     """Handle `POST /completions`."""
     body = checked(exchange.body, CompletionBody)
+    await exchange.use_model()
     requests = await exchange.off_loop(_completion_requests, exchange, body)
     jobs = await exchange.off_loop(jobs_of, exchange, requests)
     echoes = []
@@ -163,30 +166,36 @@ def _echoes(exchange: Exchange, requests: list[Request]) -> list[str]:
 
 
 async def models(exchange: Exchange) -> JsonObject:
-    """Handle `GET /models` and `GET /models/NAME`. There is one model, and it answers to any name.
+    """Handle `GET /models` and `GET /models/NAME`.
 
     OpenAI and Anthropic have the same routes, so the answer has the fields of both.
     """
     service = exchange.service
-    context = service.engine.context
-    inputs = ["text", "image"] if service.engine.has_vision else ["text"]
-    model = {
-        "id": service.name,
+    if name := exchange.request.path_params.get("name"):
+        return _model_entry(exchange.find_model(name), service.created)
+    data = [_model_entry(model, service.created) for model in service.pool.models]
+    return {"object": "list", "data": data, "has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+
+
+def _model_entry(model: ServedModel, created: int) -> JsonObject:
+    inputs = ["text", "image"] if model.has_vision else ["text"]
+    most_tokens = model.context and model.context - 1  # A prompt and its reply share the context, and each has a token.
+    return {
+        "id": model.name,
         "object": "model",
-        "created": service.created,
+        "created": created,
         "owned_by": "local",
-        "meta": {"n_ctx": context},
+        "aliases": model.other_names,
+        "status": {"value": model.state},
+        "meta": {"n_ctx": model.context},
         "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         "type": "model",
-        "display_name": service.name,
-        "created_at": datetime.fromtimestamp(service.created, UTC),
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(created, UTC),
         "lifecycle": "active",
-        "max_input_tokens": context - 1,  # A prompt and its reply share the context, and each has a token at least.
-        "max_tokens": context - 1,
+        "max_input_tokens": most_tokens,
+        "max_tokens": most_tokens,
     }
-    if exchange.request.path_params.get("name"):
-        return model
-    return {"object": "list", "data": [model], "has_more": False, "first_id": service.name, "last_id": service.name}
 
 
 class ChoicesAnswer(ApiAnswer):
@@ -203,7 +212,7 @@ class ChoicesAnswer(ApiAnswer):
         self._common_fields = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": exchange.service.name,
+            "model": exchange.model.name,
             "system_fingerprint": "kopitiam-mlx",
         }
 

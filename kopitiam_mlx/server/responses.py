@@ -71,6 +71,7 @@ class ResponsesBody(Struct):
 async def responses(exchange: Exchange) -> ApiAnswer:
     """Handle `POST /responses`."""
     body = checked(exchange.body, ResponsesBody)
+    await exchange.use_model()
     given = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     items = await exchange.off_loop(all_items, exchange, body.previous_response_id, given)
     if not items and "input" not in exchange.body:

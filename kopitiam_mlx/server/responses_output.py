@@ -77,7 +77,7 @@ class ResponsesAnswer(BlockAnswer):
             "object": "response",
             "created_at": int(time.time()),
             "completed_at": None,
-            "model": exchange.service.name,
+            "model": exchange.model.name,
             "tools": body.get("tools") or [],
             "tool_choice": body.get("tool_choice") or "auto",
             "parallel_tool_calls": body.get("parallel_tool_calls") is not False,

@@ -18,6 +18,7 @@ import kopitiam_mlx as km
 from kopitiam_mlx.server.app import Server, application, listen
 from kopitiam_mlx.server.exchange import Service
 from kopitiam_mlx.server.guards import Access
+from kopitiam_mlx.server.pool import ModelPool
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "hello"}]
@@ -47,6 +48,11 @@ class Clients:
         self.anthropic = stack.enter_context(anthropic.Anthropic(base_url=url, **settings))
         self.http = stack.enter_context(httpx.Client(base_url=url, timeout=120))
 
+    @property
+    def engine(self):
+        """The engine of our server's first model."""
+        return self.service.pool.models[0].engine
+
     def chat(self, messages=HELLO, **options):
         """A greedy chat completion. A string is one message from the user."""
         if isinstance(messages, str):
@@ -63,7 +69,7 @@ def our_server(stack, path, backend="cpu", access=None, parallel=32, **settings)
     model, tokenizer = km.load(path, dtype="float32", backend=backend)
     engine = stack.enter_context(km.Engine(model, tokenizer, parallel=parallel))
     listener = stack.enter_context(listen("127.0.0.1", 0))
-    service = Service(engine, path.stem, **settings)
+    service = Service(ModelPool.of_engine(engine, path.stem), parallel=parallel, **settings)
     server = Server(application(service, access or Access()))
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
@@ -97,7 +103,7 @@ def llama_server(stack, path, *options):
 
 def last_prompt(server, monkeypatch):
     """Returns a function that gives the text of the latest prompt."""
-    engine = server.service.engine
+    engine = server.engine
     start = engine.start
     jobs = []
 
@@ -117,7 +123,7 @@ def held_jobs(server, monkeypatch):
         held.extend(jobs)
         return [job.reply for job in jobs]
 
-    monkeypatch.setattr(server.service.engine, "start", hold)
+    monkeypatch.setattr(server.engine, "start", hold)
     return held
 
 

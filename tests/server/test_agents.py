@@ -187,7 +187,7 @@ def test_no_think_is_a_default_that_a_request_may_change(stack, tmp_path, monkey
 def test_a_stream_is_kept_alive_while_it_waits(stack, tmp_path, monkeypatch, path, body, ping):
     monkeypatch.setattr(streaming, "PING_SECONDS", 0.01)
     server = our_server(stack, write_scripted(tmp_path, ["Done"]))
-    start = server.service.engine.start
+    start = server.engine.start
     held = held_jobs(server, monkeypatch)
     with server.http.stream("POST", path, json=body | {"stream": True}) as response:
         lines = response.iter_lines()

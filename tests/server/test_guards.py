@@ -168,7 +168,7 @@ def test_nothing_is_fetched_on_a_requests_word(server):
 
 
 def test_a_prompt_far_too_long_is_refused_after_little_of_it_is_tokenized(server, monkeypatch):
-    codec = server.service.engine.preparer.codec
+    codec = server.engine.preparer.codec
     lengths = []
     backend = codec._backend
 
@@ -184,10 +184,10 @@ def test_a_prompt_far_too_long_is_refused_after_little_of_it_is_tokenized(server
 
 
 def test_a_large_request_that_is_being_prepared_stalls_nobody(server, monkeypatch):
-    preparer = server.service.engine.preparer
+    preparer = server.engine.preparer
     release = threading.Event()
     prepare = preparer.jobs
-    idle_slots = server.service.engine.parallel + QUEUE
+    idle_slots = server.engine.parallel + QUEUE
 
     def stall_if_large(request):
         if len(request.prompt) > len("hello"):
@@ -262,7 +262,7 @@ def opened(server, body):
 def test_a_full_queue_gives_503_and_hanging_up_frees_a_place(stack, tmp_path, stream):
     path = write_tiny(tmp_path, "llama", settings={"context_length": 10**6})
     server = our_server(stack, path, parallel=1, queue=1)
-    scheduler = server.service.engine.loop.scheduler
+    scheduler = server.engine.loop.scheduler
     with opened(server, ENDLESS | {"stream": stream}), opened(server, ENDLESS | {"stream": stream}):
         wait_until(lambda: len(scheduler.running) == len(scheduler.waiting) == 1)
         replies = [job.reply for job in (*scheduler.running, *scheduler.waiting)]

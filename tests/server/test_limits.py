@@ -123,4 +123,4 @@ def test_the_longest_prompt_that_an_error_states_is_the_real_one(counting, path,
 
 def test_embedding_from_python_states_the_real_context(counting):
     with pytest.raises(km.ContextError, match="2,049 tokens, which is more than the context of 2,048"):
-        counting.service.engine.embed("?" * 2049)
+        counting.engine.embed("?" * 2049)

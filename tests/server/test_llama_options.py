@@ -51,7 +51,7 @@ def test_values_that_turn_something_off_change_nothing(counting, options):
 
 
 def test_the_largest_32_bit_seed_asks_for_a_random_one(counting, monkeypatch):
-    preparer = counting.service.engine.preparer
+    preparer = counting.engine.preparer
     prepare = Mock(wraps=preparer.jobs)
     monkeypatch.setattr(preparer, "jobs", prepare)
     counting.chat(seed=2**32 - 1)

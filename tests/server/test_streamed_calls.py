@@ -50,7 +50,7 @@ def replies_with(counting, monkeypatch):
                 job.reply.close(finish)
             return [job.reply for job in jobs]
 
-        monkeypatch.setattr(counting.service.engine, "start", start)
+        monkeypatch.setattr(counting.engine, "start", start)
         return counting
 
     return set_reply
