@@ -8,14 +8,10 @@ from ...formats.activations import ACTIVATIONS
 from ...jit.compiler import Kernel, compiled
 from .kernels import routing
 from .kernels.inputs import GatingSpec
-from .linear import MAX_TOKENS, PADDED_TOKENS, TOKEN_CAPACITY, TOKENS, PanelMatrix, best_tile, gate_and_up
+from .linear import BULK_FROM, MAX_TOKENS, PADDED_TOKENS, TOKEN_CAPACITY, TOKENS, PanelMatrix, best_tile, gate_and_up
 from .panels import STRIP
 from .runtime.memory import scratch
 from .runtime.programs import Argument, Count, KernelCall, Wave, Word
-
-# The bulk kernel's decoding takes as long as 7 tokens do, and it pads a group to its largest tile. With VNNI it drew
-# level with the other kernel at groups of 18, and it gains little below this size.
-_BULK_GROUP = 24
 
 
 class ExpertDispatch:
@@ -61,11 +57,11 @@ class ExpertDispatch:
         x: `[tokens, padded columns]`. chosen: `[tokens, choices]`. `stacks` are any gate, up and down. `out` is the
         operand's words for `[tokens, choices, padded rows]`.
 
-        `in_bulk` gives every group the bulk kernel, if a full chunk's average group would gain from it. A group's own
-        size can't decide, because it depends on the other tokens, and a token's result must not.
+        `in_bulk` gives every group the bulk kernel, if a full chunk's average group is large enough to pay for its
+        decoding. A group's own size can't decide, since a token's result must not depend on the other tokens.
         """
         *gates, up, down = stacks
-        has_large_groups = MAX_TOKENS * self.choices >= _BULK_GROUP * self.experts
+        has_large_groups = MAX_TOKENS * self.choices >= BULK_FROM * self.experts
         in_bulk = in_bulk and has_large_groups and any(matrix.bulk_encoding for matrix in stacks)
         encoded = {
             matrix.encoding_for(in_bulk): matrix.input_scratch(f"input {index}", self._slot_capacity)
