@@ -15,7 +15,8 @@ PREAMBLE = """# Each family against llama.cpp
 
 Each is its [oracle's recipe](../tests/helpers/oracle_recipes.py) at a width of 1,024 with real head sizes,
 converted and quantized to Q4_K_M by llama.cpp (gpt-oss has MXFP4 experts). They have 2 to 7 layers and a tiny
-vocabulary, so this shows each kind of layer and not a real model's tokens a second. The method is
+vocabulary, so this shows each kind of layer and not a real model's tokens a second. It also flatters our prefill, which
+skips the last layer's queries and attention: in a deep model they are a far smaller part. The method is
 `bench --whole-model`'s, and a figure is the speed-up over the fastest of llama.cpp's settings, with its 95% interval.
 
 """
