@@ -1,4 +1,4 @@
-"""Counts what our Metal kernels and MLX's read and write for one block, for reports/metal-counts.md."""
+"""Counts what our Metal kernels and MLX's read and write for one block, and makes reports/metal-counts.md."""
 
 import re
 import sys
@@ -15,6 +15,7 @@ from tests.helpers import macs
 from tests.helpers.builders import random_block
 from tests.helpers.metal_simulator import Counter, mlx_kernels
 
+from . import dispatch_counts
 from .markdown import table
 
 PAGE = Path(__file__).parents[1] / "reports/metal-counts.md"
@@ -102,16 +103,23 @@ def _row(tokens, name, counts):
     ]
 
 
-def page_with(counts):
-    """The text of reports/metal-counts.md, with these counts in its table."""
-    rows = [_row(tokens, name, counts[name][tokens]) for tokens in KERNELS for name in counts]
-    old_table = r"(?m)^\| Tokens \| Weights and kernel.*\n(\|.*\n)*"
-    page, replaced = re.subn(old_table, table(COLUMNS, rows), PAGE.read_text())
+def _with_table(page, columns, rows):
+    old_table = rf"(?m)^\| {columns[0]} \| {columns[1]}.*\n(\|.*\n)*"
+    page, replaced = re.subn(old_table, table(columns, rows), page)
     assert replaced == 1
     return page
 
 
+def page_with(counts, step_counts):
+    """The text of reports/metal-counts.md, with these counts of a block and of whole steps in its tables."""
+    page = _with_table(PAGE.read_text(), dispatch_counts.COLUMNS, dispatch_counts.rows(step_counts))
+    return _with_table(
+        page, COLUMNS, [_row(tokens, name, counts[name][tokens]) for tokens in KERNELS for name in counts]
+    )
+
+
 if __name__ == "__main__":
-    measured = measure()
-    PAGE.write_text(page_with(measured))
-    sys.exit("\n".join(misses(measured)) or None)
+    for_block = measure()
+    for_steps = dispatch_counts.measure()
+    PAGE.write_text(page_with(for_block, for_steps))
+    sys.exit("\n".join([*misses(for_block), *dispatch_counts.misses(for_steps)]) or None)

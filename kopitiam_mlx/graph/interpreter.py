@@ -69,13 +69,14 @@ def _lookup(table: Any, token: np.ndarray) -> np.ndarray:
     return reference.dequantize(table.source.rows(row, row + 1)) * table.source.scale
 
 
-def _rope(rope: Rope, x: np.ndarray, position: int, is_long: bool) -> np.ndarray:
+def rotated(rope: Rope, x: np.ndarray, position: int, is_long: bool) -> np.ndarray:
+    """One token's heads after RoPE."""
     (angles,) = rope.angles(np.array([position]), np.array([is_long]))
     first, second = rope.pairs
-    rotated = x.copy()
-    rotated[..., first] = (x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)) * rope.magnitude
-    rotated[..., second] = (x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)) * rope.magnitude
-    return rotated * rope.temperature.at(position) if rope.temperature else rotated
+    turned = x.copy()
+    turned[..., first] = (x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)) * rope.magnitude
+    turned[..., second] = (x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)) * rope.magnitude
+    return turned * rope.temperature.at(position) if rope.temperature else turned
 
 
 def _hadamard(block: int, x: np.ndarray) -> np.ndarray:
@@ -222,7 +223,7 @@ def interpret(
                 results = [np.zeros(node.shape), *inputs[0][:-1]]
             case "rope":
                 on_axis = node.setting.positions(positions, cells)
-                results = [_rope(node.setting, inputs[0][token], on_axis[token], is_long) for token in tokens]
+                results = [rotated(node.setting, inputs[0][token], on_axis[token], is_long) for token in tokens]
             case "attention":
                 results = _attend_each(node.setting, two_way, *inputs)
             case operation:

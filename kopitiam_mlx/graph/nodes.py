@@ -4,7 +4,8 @@ Shapes are for one token. Only the operations in `STATEFUL` look at any other, s
 """
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -141,7 +142,11 @@ def needs_long_factors(short_range: int | None, sequence_length: int) -> bool:
     return short_range is not None and sequence_length > short_range
 
 
-def ancestors(roots: Iterable[Node], given: Iterable[Node] = ()) -> list[Node]:
+def ancestors(
+    roots: Iterable[Node],
+    given: Iterable[Node] = (),
+    inputs_of: Callable[[Node], Iterable[Node]] = operator.attrgetter("inputs"),
+) -> list[Node]:
     """The roots and all that they need, each after its inputs. The `given` nodes come first, without their inputs.
 
     This is a loop, because a deep model would overflow a recursion.
@@ -152,7 +157,7 @@ def ancestors(roots: Iterable[Node], given: Iterable[Node] = ()) -> list[Node]:
         node, inputs = pending[-1]
         unseen = next((source for source in inputs if source not in done), None)
         if unseen is not None:
-            pending.append((unseen, iter(unseen.inputs)))
+            pending.append((unseen, iter(inputs_of(unseen))))
             continue
         pending.pop()
         if node is not None:

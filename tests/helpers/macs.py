@@ -8,6 +8,7 @@ import mlx.core as mx
 from mlx_lm.models import gated_delta, ssm
 
 from kopitiam_mlx.backends.metal import checks, choice, kernels, variants
+from kopitiam_mlx.backends.metal.fusing import kernel as fused_kernel
 from kopitiam_mlx.bench.hardware import limits
 from kopitiam_mlx.reference import accuracy
 from kopitiam_mlx.support import host
@@ -64,6 +65,7 @@ def forget_kernels():
     variants.kernel.cache_clear()
     kernels._compiled_launcher.cache_clear()
     kernels._recurrence_kernel.cache_clear()
+    fused_kernel.launcher.cache_clear()
 
 
 def forget_metal(monkeypatch):

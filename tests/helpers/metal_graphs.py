@@ -40,23 +40,31 @@ VIEWS = {
 
 
 def _one_operation(x, *others, **options):
-    """Stands in for a fused operation. Attention, which is known by its scale, also waits for its keys and values."""
-    is_attention = options.get("scale", 1) != 1
-    if is_attention:
-        return mx.depends(-x, [other for other in others if isinstance(other, mx.array)])
+    """Stands in for a fused operation."""
     return -x
 
 
-def with_real_launches(function):
+def _one_attention(queries, keys, values, **options):
+    return mx.depends(-queries, [keys, values])
+
+
+def _one_expansion(codes, scales, biases, group_size, bits, **options):
+    """Stands in for `mx.dequantize`, with which mlx-lm looks up a token."""
+    waiting = mx.depends(scales, [codes, biases])
+    return mx.broadcast_to(-waiting[..., :1], (*scales.shape[:-1], scales.shape[-1] * group_size))
+
+
+def with_real_launches(function, on_record=None):
     """Call `function` with MLX's real launches, and with every first-use check taken as passed.
 
-    It runs inside an export, where MLX lets a Metal kernel be called without Metal.
+    It runs inside an export, where MLX lets a Metal kernel be called without Metal. With `on_record`, the
+    function gives a list of arrays, and that gets the export's records of their graph.
     """
     results = []
 
     def run(x):
         results.append(function())
-        return x + 1
+        return results[0] if on_record else x + 1
 
     forget_kernels()
     with (
@@ -64,12 +72,13 @@ def with_real_launches(function):
         mock.patch.object(kernels, "compiled_for_ever", compiling.compiled_for_ever),
         # On a GPU each of these is one operation. On a CPU it is a dozen, which would hide the difference that we make.
         mock.patch.multiple(
-            mx.fast, **dict.fromkeys(("rms_norm", "rope", "scaled_dot_product_attention"), _one_operation)
+            mx.fast, rms_norm=_one_operation, rope=_one_operation, scaled_dot_product_attention=_one_attention
         ),
+        mock.patch.object(mx, "dequantize", _one_expansion),
         mock.patch.object(checks, "checked", lambda *_: True),
         mock.patch.object(mx, "async_eval", lambda *_: None),
     ):
-        mx.export_function(lambda record: None, run, mx.zeros(1))
+        mx.export_function(on_record or (lambda record: None), run, mx.zeros(1))
     forget_kernels()
     return results[0]
 

@@ -8,10 +8,13 @@ import mlx.core as mx
 from ...errors import UnsupportedError
 from ...formats.form import Coded
 from ...formats.matrix import QuantizedMatrix
+from ...graph.nodes import Node
 from ...runner.drawing import DrawnRow, RowToDraw
+from ...runner.layout import CacheNodes
 from ..base import Operation
 from ..mlx import MlxBackend, MlxLinear, slabs, tails
 from ..mlx.attention_layer import HeadLayout
+from ..mlx.lowering import Program
 from ..mlx.packed import PackedMatrix
 from ..mlx.recurrence import RecurrenceInputs, RecurrenceResult
 from ..mlx.stage import CallShape, PlanBuilder, Stage, StagePlan
@@ -23,6 +26,7 @@ from .attention_contest import AttentionContest
 from .candidates import CANDIDATES, Candidate
 from .contest import PLAIN, Contest
 from .drawing import VOCABULARIES, DrawingKernels
+from .fusing.program import FusingProgram
 from .gradients import with_stock_gradient
 from .recurrence_contest import WAYS, RecurrenceContest, RecurrenceSizes
 from .stage_contest import StageContest, band
@@ -77,6 +81,11 @@ class MetalBackend(MlxBackend):
 
     def plan_stage(self, stage: Stage, call: CallShape) -> StagePlan:
         return self._prepared_candidate(stage, call).plan(stage, call)
+
+    def program(self, inputs: Sequence[Node], outputs: Sequence[Node], caches: CacheNodes | None) -> Program:
+        if self.only:
+            return super().program(inputs, outputs, caches)
+        return FusingProgram(self, inputs, outputs, caches)
 
     def differentiable_plan(self, build: PlanBuilder) -> StagePlan:
         stages_are_differentiable = []

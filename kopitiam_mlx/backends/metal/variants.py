@@ -56,7 +56,7 @@ class KernelVariant(NamedTuple):
 
 def source(name: str) -> str:
     """The text of one of the `.metal` files."""
-    return Path(__file__).with_name(f"{name}.metal").read_text(encoding="ascii")
+    return (Path(__file__).parent / f"{name}.metal").read_text(encoding="ascii")
 
 
 def source_digest() -> str:

@@ -9,18 +9,20 @@ import mlx.core as mx
 
 from ...formats.matrix import QuantizedMatrix
 from ...graph import markers
-from ...graph.nodes import Graph, Shape
+from ...graph.nodes import Graph, Node, Shape
 from ...runner.interface import Runner
+from ...runner.layout import CacheNodes
 from ...support import host
 from ..base import Backend, Linear, Operation, Planner, RoutedOperation, Weight, called_in_turn
 from ..plans import PLANS_KEPT, plan_cache
 from . import operations, quantized, recurrence, slabs
 from .attention_layer import HeadLayout
 from .encoder import MlxEncoder
+from .lowering import MlxProgram, Program
 from .packed import PackedMatrix, affine_bytes, is_expanded_in_slabs
 from .runner import MlxRunner
 from .shared_step import SharedAttention
-from .stage import MIN_SORTED_CHOICES, CallShape, PlanBuilder, Stage, StagePlan, StagePlanner
+from .stage import MIN_SORTED_CHOICES, CallShape, PlanBuilder, Stage, Staged, StagePlan, StagePlanner
 
 _FUSED_HEAD_SIZES = (64, 80, 128)  # For these, MLX's attention on a GPU never writes out a prompt's scores.
 
@@ -31,7 +33,7 @@ class MlxLinear(Linear):
     def __init__(self, matrix: QuantizedMatrix, backend: "MlxBackend") -> None:
         packed = backend.pack(matrix)
         planner = backend.product_planner(packed, differentiable=True)
-        marker = markers.Marker("product", backend.product_planner(packed, differentiable=False))
+        marker = backend.product_marker(packed)
         super().__init__(matrix, planner, marker)
         self.packed = packed
 
@@ -106,6 +108,10 @@ class MlxBackend(Backend[MlxLinear]):
         """The kernel that attends for this many short sequences together, or None to take them one by one."""
         return None
 
+    def program(self, inputs: Sequence[Node], outputs: Sequence[Node], caches: CacheNodes | None) -> Program:
+        """Lower the part of a graph between some inputs and some outputs."""
+        return MlxProgram(inputs, outputs, caches)
+
     # Memory.
 
     def held_bytes(self, matrix: QuantizedMatrix) -> int:
@@ -136,7 +142,9 @@ class MlxBackend(Backend[MlxLinear]):
         return HostTable(matrix, self)
 
     def lower(self, graph: Graph, cache_dtype: mx.Dtype, hidden_layers: Sequence[int] = ()) -> Runner:
-        return MlxRunner(graph, cache_dtype, hidden_layers, self.recurrence, self.idle_work, self.shared_attention)
+        return MlxRunner(
+            graph, cache_dtype, hidden_layers, self.recurrence, self.idle_work, self.shared_attention, self.program
+        )
 
     def encoder(self) -> MlxEncoder:
         return MlxEncoder(self.holds_scores)
@@ -151,17 +159,26 @@ class MlxBackend(Backend[MlxLinear]):
 
         return planner
 
+    def product_marker(self, matrix: PackedMatrix) -> markers.Marker:
+        """The marker that stands for this matrix's product in a trace."""
+        planner = self.product_planner(matrix, differentiable=False)
+        return markers.Marker("product", Staged(planner, lambda dtype: (self._product_stage(matrix, dtype),)))
+
     def block(self, gate: MlxLinear, up: MlxLinear, down: MlxLinear, activation: str) -> Planner:
         return self._block_planner((gate.packed, up.packed, down.packed), activation, differentiable=True)
 
     def block_marker(self, gate: MlxLinear, up: MlxLinear, down: MlxLinear, activation: str) -> markers.Marker:
-        planner = self._block_planner((gate.packed, up.packed, down.packed), activation, differentiable=False)
-        return markers.Marker("block", planner)
+        matrices = (gate.packed, up.packed, down.packed)
+        planner = self._block_planner(matrices, activation, differentiable=False)
+        return markers.Marker("block", Staged(planner, functools.partial(self._block_stages, matrices, activation)))
 
     def experts(self, stacks: Sequence[QuantizedMatrix], count: int, activation: str) -> RoutedOperation:
         matrices = tuple(map(self.pack, stacks))
         called = self._experts_operation(matrices, count, activation, differentiable=True)
-        lowered = self._experts_operation(matrices, count, activation, differentiable=False)
+        lowered = Staged(
+            self._experts_operation(matrices, count, activation, differentiable=False),
+            functools.partial(self._block_stages, matrices, activation, expert_count=count),
+        )
 
         def operation(x: mx.array, experts: mx.array) -> mx.array:
             if markers.is_tracing():
@@ -253,14 +270,9 @@ class MlxBackend(Backend[MlxLinear]):
             expert_count=expert_count,
         )
 
-    def _block_builder(
-        self,
-        matrices: tuple[PackedMatrix, ...],
-        activation: str,
-        dtype: mx.Dtype,
-        call: CallShape,
-        expert_count: int | None = None,
-    ) -> PlanBuilder:
+    def _block_stages(
+        self, matrices: tuple[PackedMatrix, ...], activation: str, dtype: mx.Dtype, expert_count: int | None = None
+    ) -> tuple[Stage, Stage]:
         """The block is a stage that widens, `activation(gate(x)) * up(x)`, and one that narrows, which is down.
 
         A block of two matrices has no gate, and widens with `relu(up(x)) ** 2`.
@@ -283,11 +295,22 @@ class MlxBackend(Backend[MlxLinear]):
             half_dtype=self.half_dtype(matrices[-1:], dtype, in_block=True),
             expert_count=expert_count,
         )
+        return widening, narrowing
+
+    def _block_builder(
+        self,
+        matrices: tuple[PackedMatrix, ...],
+        activation: str,
+        dtype: mx.Dtype,
+        call: CallShape,
+        expert_count: int | None = None,
+    ) -> PlanBuilder:
+        widening, narrowing = self._block_stages(matrices, activation, dtype, expert_count)
 
         def build(plan_stage: StagePlanner) -> StagePlan:
             widen = plan_stage(widening, call)
             narrow = plan_stage(narrowing, CallShape.of(*call.result_rows))
-            if not has_gate:
+            if not widening.activation:
                 widen = _with_squared_relu(widen)
             if expert_count:
                 return lambda x, experts: narrow(widen(x, experts), experts)

@@ -128,6 +128,16 @@ class MlxCache(SequenceCache):
         output, self._states[index] = self._recurrent_layers[index].run(inputs, self._states[index])
         return output
 
+    def state(self, index: int) -> mx.array:
+        """One recurrent layer's state."""
+        return self._states[index]
+
+    def replace_state(self, index: int, state: mx.array, inputs: list[mx.array]) -> None:
+        """Keep a state that was computed elsewhere, from these inputs of a short segment."""
+        if self.undo_log:
+            self.undo_log.inputs[-1][index] = inputs
+        self._states[index] = state
+
     def begin_segment(self, tokens: int, has_drafts: bool) -> None:
         super().begin_segment(tokens, has_drafts)
         if self.undo_log:

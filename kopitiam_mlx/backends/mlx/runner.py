@@ -16,7 +16,7 @@ from ...support import host
 from ..base import dtype_name
 from . import quantized
 from .cache import MlxCache, RecurrentLayer, own_copy
-from .lowering import MlxProgram, cast_as_map
+from .lowering import MlxProgram, Program, ProgramMaker, cast_as_map
 from .recurrence import RecurrenceFunction, RecurrenceInputs, convolve
 from .shared_step import SharedAttentionPlanner, StepMaker
 from .step import Step
@@ -40,7 +40,9 @@ class MlxRunner:
         recurrence: RecurrenceFunction,
         idle_work: Callable[[], Iterator[None]],
         shared_attention: SharedAttentionPlanner,
+        make_program: ProgramMaker,
     ) -> None:
+        self._make_program = make_program
         self._idle_work = idle_work
         self.lone_prefill_chunk = LONE_PREFILL_CHUNK if host.current.gpu_is_default() else PREFILL_CHUNK
         outputs = [graph.logits, *(graph.layer_outputs[layer] for layer in hidden_layers)]
@@ -51,16 +53,16 @@ class MlxRunner:
         if any(node.dtype not in (dtype_name(cache_dtype), QUANTIZED) for node in caches.kv_nodes):
             raise UnlowerableError("keys or values in another dtype than the model's")
         self.cache_layout = caches.layout
-        self._body = MlxProgram([], self._body_outputs, caches)
-        self._head = MlxProgram(self._body_outputs, [self._logits])
+        self._body = make_program([], self._body_outputs, caches)
+        self._head = make_program(self._body_outputs, [self._logits], None)
         self._buffer_forms = [form for node in caches.kv_nodes for form in _buffer_forms(node)]
         self._steps = StepMaker(outputs, shared_attention)
-        self._recurrent_layers = [_recurrent_layer(node, recurrence) for node in caches.recurrent]
+        self._recurrent_layers = [recurrent_layer(node, recurrence) for node in caches.recurrent]
         self._latest_step = mx.array(0)
 
     @functools.cached_property
-    def _hidden(self) -> MlxProgram:
-        return MlxProgram(self._body_outputs, [Graph(self._logits).final_hidden])
+    def _hidden(self) -> Program:
+        return self._make_program(self._body_outputs, [Graph(self._logits).final_hidden], None)
 
     @functools.cached_property
     def _layers(self) -> MlxProgram:
@@ -108,7 +110,9 @@ class MlxRunner:
         mx.eval(latest)
 
     def warm_up(self, with_hidden: bool = False) -> None:
-        """Do nothing: a model's one-token stages are chosen as it loads, and the rest depend on a step's length."""
+        """Prepare for steps of one token. What other lengths need is left for when the engine is idle."""
+        self._body.warm_up()
+        (self._hidden if with_hidden else self._head).warm_up()
 
     def idle_work(self) -> Iterator[None]:
         return self._idle_work()
@@ -130,7 +134,7 @@ def _by_segment(step: Step, states: list[mx.array], are_wanted: list[bool]) -> l
     return [own_copy(own) if is_wanted else None for own, is_wanted in parts]
 
 
-def _wanted_logits(step: Step, head: MlxProgram, rows: list[mx.array]) -> list[mx.array | None]:
+def _wanted_logits(step: Step, head: Program, rows: list[mx.array]) -> list[mx.array | None]:
     """Each segment's logits. The head runs on the wanted tokens alone."""
     counts = [segment.logits_wanted for segment in step.batch]
     wanted = [token for end, count in zip(step.ends, counts, strict=True) for token in range(end - count, end)]
@@ -152,7 +156,8 @@ def _buffer_forms(kv_node: Node) -> list[quantized.BufferForm]:
     return quantized.buffer_forms(kv_node.shape[-1], dtype)
 
 
-def _recurrent_layer(node: Node, recurrence: RecurrenceFunction) -> RecurrentLayer:
+def recurrent_layer(node: Node, recurrence: RecurrenceFunction) -> RecurrentLayer:
+    """What a cache needs for a convolution's or a recurrence's node."""
     state = node.setting[0]
     if node.operation == "recurrence":
         return RecurrentLayer(state.shape, mx.float32, lambda inputs, old: recurrence(RecurrenceInputs(*inputs), old))

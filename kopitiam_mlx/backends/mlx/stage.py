@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -45,6 +45,17 @@ class Stage:
     def needs_guard(self, precision: mx.Dtype) -> bool:
         """Whether x must be scaled first, because it may be past the range of the dtype that it is multiplied in."""
         return precision == mx.float16 and self.x_dtype != mx.float16
+
+
+@dataclass(frozen=True, eq=False)
+class Staged:
+    """The setting of a product's, a block's or some experts' node. It is called like `run`, and can be taken apart."""
+
+    run: Callable[..., Any]  # a planner, or the experts' operation
+    stages: Callable[[mx.Dtype], tuple[Stage, ...]]  # in order, for an x of this dtype
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.run(*arguments)
 
 
 class CallShape(NamedTuple):

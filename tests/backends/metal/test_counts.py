@@ -1,12 +1,15 @@
 import sys
 
+import mlx.core as mx
 import pytest
 
-from bench import metal_counts
+from bench import dispatch_counts, metal_counts
 from kopitiam_mlx.backends.metal import candidates
 from kopitiam_mlx.backends.mlx.packed import PackedMatrix
 from kopitiam_mlx.backends.mlx.stage import Stage
 from kopitiam_mlx.formats.synthetic import random_matrix
+
+from ...helpers import metal_dispatches
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator runs on Linux")
 
@@ -14,9 +17,38 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the simulator r
 def test_the_targets_are_met_and_the_report_has_these_counts():
     counts = metal_counts.measure()
     assert not list(metal_counts.misses(counts))
-    assert metal_counts.page_with(counts) == metal_counts.PAGE.read_text()
+    step_counts = dispatch_counts.measure()
+    assert not list(dispatch_counts.misses(step_counts))
+    assert metal_counts.page_with(counts, step_counts) == metal_counts.PAGE.read_text()
     counts["Q4_K"][8] = counts["MLX"][8]._replace(bytes=counts["MLX"][8].bytes + 1)
     assert len(list(metal_counts.misses(counts))) == 1
+
+
+def test_a_token_with_over_half_of_mlx_lms_dispatches_misses_its_target():
+    counts = dispatch_counts.Dispatches(layers=2, ours=21, theirs=41, ours_with_drafts=0, theirs_with_drafts=0)
+    assert len(list(dispatch_counts.misses({"Qwen3.5": counts}))) == 1
+
+
+@pytest.mark.parametrize(
+    ("view", "copies"),
+    [
+        (lambda x: x[1:], 0),
+        (lambda x: x[:, 1:], 1),
+        (lambda x: x.T.flatten(), 1),
+        (lambda x: mx.concatenate([x, x]), 1),
+    ],
+    ids=["whole rows", "parts of rows", "a reshaped transpose", "two parts"],
+)
+def test_a_copy_before_a_kernel_is_counted(view, copies):
+    def build():
+        kernel = mx.fast.metal_kernel("empty", ["x"], ["y"], "")
+        x = view(mx.array([[1.0, 2.0, 3.0]] * 3))
+        one_thread = (1, 1, 1)
+        return kernel(
+            inputs=[x], output_shapes=[(1,)], output_dtypes=[x.dtype], grid=one_thread, threadgroup=one_thread
+        )
+
+    assert metal_dispatches.hidden_copies(build) == copies
 
 
 def test_the_kernels_counted_are_our_first_choices():

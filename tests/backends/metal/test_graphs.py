@@ -8,6 +8,7 @@ import pytest
 import kopitiam_mlx as km
 from kopitiam_mlx.backends import get_backend
 from kopitiam_mlx.backends.metal import MetalBackend, candidates, choice
+from kopitiam_mlx.backends.metal.fusing.contest import FusionContest
 from kopitiam_mlx.backends.mlx import slabs
 from kopitiam_mlx.formats.synthetic import random_matrix
 from kopitiam_mlx.support import host
@@ -58,7 +59,9 @@ def test_the_guard_against_overflow_is_only_where_float16_follows_a_wider_dtype(
 
 @pytest.mark.parametrize("order", [candidates.fitting, candidates.untimed_order])
 @pytest.mark.parametrize(("variant", "quant"), [("llama", "Q4_1"), ("qwen2", "Q4_1"), ("qwen3moe", "Q8_0")])
-def test_a_token_takes_no_more_dispatches_than_in_mlx_lm(tmp_path, variant, quant, order):
+def test_even_unfused_a_token_takes_no_more_dispatches_than_in_mlx_lm(tmp_path, monkeypatch, variant, quant, order):
+    monkeypatch.setattr(FusionContest, "names", ["plain"])
+
     def counts():
         ours, theirs = graphs.ours_and_mlx_lms(write_tiny(tmp_path, variant, quant, {"rope.scaling.type": "none"}))
         yield graphs.our_decode_step(ours).gpu_dispatches()
