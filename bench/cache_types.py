@@ -115,9 +115,9 @@ def metal_part(_path=None):
     return f"""## Dispatches and memory on Metal
 
 These are counts for {METAL_PRESET}, and say nothing of a GPU's speed. The graphs are the ones that a Mac would be
-given, and are never run. MLX's fused attention takes no quantized cache. So with q8_0, attention is two quantized
-products and a softmax, and holds all of a step's scores in float32. The memory is the budget's estimate at a
-context of {DEPTH:,} tokens.
+given, and are never run. The token is decoded in a short sequence, where our kernel reads a q8_0 cache. Otherwise
+attention with q8_0 is two quantized products and a softmax, and holds all of a step's scores in float32. The memory is
+the budget's estimate at a context of {DEPTH:,} tokens.
 
 {table(["Step", "Cache", "Dispatches", "The step's memory", "The cache's memory"], rows)}"""
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from kopitiam_mlx.backends.metal import candidates
+from kopitiam_mlx.backends.mlx.tails import TAIL_ROWS
 from kopitiam_mlx.bench.workloads.presets import PRESETS
 from kopitiam_mlx.bench.workloads.synthetic import write_gguf
 from kopitiam_mlx.bench.workloads.whole_models import model_contents
@@ -19,7 +20,7 @@ from tests.helpers import metal_graphs as graphs
 MODELS = (("smollm2-135m", "Q4_K_M"), ("llama-3.2-1b", "Q4_0"), ("qwen2.5-1.5b", "Q4_K_M"))
 ORDERS = {"our kernels": candidates.fitting, "untimed defaults": candidates.untimed_order}
 SEQUENCES = (1, 4, 32)
-ROUNDS = 200
+ROUNDS = 50
 COLUMNS = ("Shape", "Stages take", "Sequences", "Ours, ms", "mlx-lm's, ms", "Ratio", "Our dispatches", "mlx-lm's")
 PREAMBLE = f"""# Building one decoding step's graph for Metal
 
@@ -27,8 +28,10 @@ This is Python's time on a Linux CPU, and says nothing of a GPU's. The graphs ar
 and are never run. mlx-lm has the same shape in 4 bits. In both, each norm, RoPE and attention is replaced by one plain
 operation, since on a CPU MLX would build a dozen. Times are medians of {ROUNDS} alternating rounds.
 
-Each of our sequences has its own KV cache, so each costs two stores and an attention in every layer. mlx-lm pads its
-sequences into one cache, which it copies whenever one joins or leaves.
+Each of our sequences has its own KV cache. These are short, so they share their stores, and a launch of attention
+serves 12 of them. Once in {TAIL_ROWS} steps each also takes two stores of its own in every layer, which these figures
+leave out. A concatenation counts as one dispatch, though Metal copies each part. mlx-lm pads its sequences into one
+cache, which it copies whenever one joins or leaves.
 
 """
 

@@ -1,5 +1,6 @@
 """The decode loop, which is the same on every backend. A step is scheduled, run, and committed."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -13,6 +14,7 @@ from .drafting.speculator import DrafterError, Source, Speculator, StepOutcome
 from .images.encoder import ImageEncoder
 from .job import Status
 from .metrics import Metrics
+from .sampling.in_graph import PendingDraw, draw_together
 from .scheduler import Scheduler, checkpoint_if_due
 
 
@@ -105,19 +107,18 @@ class DecodeLoop:
 
     def _sample(self, batch: Batch) -> None:
         """The CPU draws each token only when the one before it has been accepted. A GPU draws them all now."""
-        for work in batch.decodes:
-            job = work.job
-            if job.status is Status.RUNNING:
+        works = [work for work in batch.decodes if work.job.status is Status.RUNNING]
+        if not self._runner.is_async:
+            for work in works:
+                job = work.job
                 assert job.decoder and work.output.logits is not None
                 work.draws = job.decoder.draws(work.output.logits, job.tokens, cast(Sequence[int], work.drafts))
-                if self._runner.is_async:
-                    try:
-                        work.draws = list(work.draws)
-                    except Exception as error:  # Nothing waits for the GPU here, so this is the job's own grammar.
-                        work.draws = ()
-                        job.fail(error)
-        if self._runner.is_async:
-            mx.async_eval([work.draws for work in batch.decodes])
+            return
+        pending = list(map(_pending_draws, works))
+        draws = iter(draw_together(list(itertools.chain.from_iterable(pending))))
+        for work, own in zip(works, pending, strict=True):
+            work.draws = list(itertools.islice(draws, len(own)))
+        mx.async_eval([work.draws for work in works])
 
     def _commit_oldest(self) -> None:
         batch = self._in_flight[0]
@@ -225,3 +226,13 @@ class DecodeLoop:
             except Exception as later_error:
                 error.add_note(f"The step after it failed too: {later_error}")
         self.scheduler.recover(touched, None if isinstance(error, DrafterError) else error)
+
+
+def _pending_draws(work: Work) -> list[PendingDraw]:
+    job = work.job
+    assert job.decoder and work.output.logits is not None
+    try:
+        return job.decoder.pending_draws(work.output.logits, job.tokens, cast(Sequence[int], work.drafts))
+    except Exception as error:  # Nothing waits for the GPU here, so this is the job's own grammar.
+        job.fail(error)
+        return []

@@ -9,7 +9,7 @@ import pytest
 import kopitiam_mlx as km
 from kopitiam_mlx.engine.drafting import planning, resting
 from kopitiam_mlx.engine.drafting.drafter import MAX_LAG
-from kopitiam_mlx.engine.drafting.guessing import Guesser
+from kopitiam_mlx.engine.drafting.guessing import GraphGuesser, Guesser
 from kopitiam_mlx.engine.drafting.lookup import Lookup
 from kopitiam_mlx.engine.drafting.planning import DraftPlanner
 from kopitiam_mlx.models.draft_layer import draft_layer_of
@@ -98,12 +98,18 @@ def test_a_files_draft_layer_guesses_from_the_true_states_and_changes_no_token(m
 
     guesses = []
     sample = Guesser.sample
+    pending = GraphGuesser.pending
 
     def noting_sample(guesser, logits, guesses_before):
         guesses.append((guesses_before, guesser._job.tokens[:], logits))
         return sample(guesser, logits, guesses_before)
 
+    def noting_pending(guesser, logits, row, guesses_before):
+        guesses.append((guesses_before, guesser._job.tokens[:], logits[row]))
+        return pending(guesser, logits, row, guesses_before)
+
     monkeypatch.setattr(Guesser, "sample", noting_sample)
+    monkeypatch.setattr(GraphGuesser, "pending", noting_pending)
     with km.Engine(model, tokenizer) as engine:
         engine.complete(some_ids(90), max_tokens=12, ignore_eos=True, seed=0).wait()
     plain, plain_tokenizer = loaded(name, "mlx")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...graph.nodes import needs_long_factors
 from ...runner.interface import Array, Runner, Segment, SegmentOutput, Tokens
-from .drafter import IMPOSSIBLE, DraftCache, Drafter, DraftRequest, Intake
+from .drafter import IMPOSSIBLE, DraftCache, Drafter, DraftRequest, GuessSource, Intake, guess_together
 
 MAX_GUESSES = 7
 
@@ -25,10 +25,12 @@ class StepwiseDrafter(Drafter):
         while segments:
             outputs = dict(zip(segments, self.runner.forward(list(segments.values())), strict=True))
             segments = {}
-            for index, output in outputs.items():
-                assert output.logits is not None
+            sources = [
+                GuessSource(requests[index], self._in_target_vocabulary(output.logits), 0, len(guesses[index]))
+                for index, output in outputs.items()
+            ]
+            for (index, output), guess in zip(outputs.items(), guess_together(sources), strict=True):
                 request = requests[index]
-                guess = request.sample(self._in_target_vocabulary(output.logits[0]), len(guesses[index]))
                 guesses[index].append(guess)
                 if request.wants_another(guesses[index]):
                     segments[index] = self._next_segment(request, guess, output)
@@ -44,12 +46,13 @@ class StepwiseDrafter(Drafter):
     def _next_segment(self, request: DraftRequest, guess: Any, output: SegmentOutput) -> Segment:
         """The pass of a guess, which was drawn from this output."""
 
-    def _in_target_vocabulary(self, logits: Array) -> Array:
+    def _in_target_vocabulary(self, logits: Array | None) -> Array:
         """Models of one family pad their vocabularies to different sizes."""
-        missing = self._target_vocabulary - len(logits)
+        assert logits is not None
+        missing = self._target_vocabulary - logits.shape[1]
         if missing > 0:
-            return self._library.pad(logits, (0, missing), constant_values=IMPOSSIBLE)
-        return logits[: self._target_vocabulary]
+            return self._library.pad(logits, [(0, 0), (0, missing)], constant_values=IMPOSSIBLE)
+        return logits[:, : self._target_vocabulary]
 
 
 class AutoregressiveDrafter(StepwiseDrafter):

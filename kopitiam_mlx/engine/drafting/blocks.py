@@ -10,7 +10,7 @@ from ...models.drafters.dflash import DFlash
 from ...runner.cache_types import CacheType
 from ...runner.interface import Array, Segment, Tokens
 from ...runner.layout import MAX_DRAFT
-from .drafter import IMPOSSIBLE, DraftCache, Drafter, DraftRequest, Intake
+from .drafter import IMPOSSIBLE, DraftCache, Drafter, DraftRequest, GuessSource, Intake, LazyGuesser, guess_together
 
 
 class BlockDrafter(Drafter):
@@ -60,6 +60,8 @@ class BlockDrafter(Drafter):
         )
 
     def _independent_guesses(self, request: DraftRequest, logits: Array) -> list[Any]:
+        if isinstance(request.sample, LazyGuesser):  # It can't tell how sure a guess is, so it makes them all.
+            return guess_together([GuessSource(request, logits, row, row) for row in range(request.guesses)])
         guesses: list[Any] = []
         while request.wants_another(guesses):
             guesses.append(request.sample(logits[len(guesses)], len(guesses)))

@@ -12,6 +12,7 @@ import numpy as np
 from ...runner.cache import SequenceCache
 from ...runner.interface import Array, Runner, SegmentOutput, Tokens
 from ...runner.layout import MAX_DRAFT
+from ..sampling.in_graph import PendingDraw, choose_together
 
 MAX_LAG = 64  # tokens that a drafter may fall behind while it isn't asked for drafts
 IMPOSSIBLE = -1e30  # the logit of a token that can't be guessed
@@ -125,6 +126,39 @@ class DraftRequest(NamedTuple):
     def wants_another(self, guesses: Sequence[Any]) -> bool:
         """Whether to make one more guess after these."""
         return not guesses or (len(guesses) < self.guesses and self.wants_more())
+
+
+class LazyGuesser(abc.ABC):
+    """A request's `sample` on a GPU. Its guesses can also be drawn together with others."""
+
+    @abc.abstractmethod
+    def pending(self, logits: Array, row: int, guesses_before: int) -> PendingDraw:
+        """The draw of a guess from one row of these logits."""
+
+    def __call__(self, logits: Array, guesses_before: int) -> Any:
+        ((token, _),) = choose_together([self.pending(logits[None], 0, guesses_before)])
+        return token
+
+
+class GuessSource(NamedTuple):
+    """What one guess is drawn from."""
+
+    request: DraftRequest
+    logits: Array  # `[rows, vocabulary]`
+    row: int
+    guesses_before: int
+
+
+def guess_together(sources: Sequence[GuessSource]) -> list[Any]:
+    """A guess from each source. On a GPU they share their dispatches."""
+    pending = [
+        request.sample.pending(logits, row, before)
+        for request, logits, row, before in sources
+        if isinstance(request.sample, LazyGuesser)
+    ]
+    if len(pending) == len(sources):
+        return [token for token, _ in choose_together(pending)]
+    return [request.sample(logits[row], before) for request, logits, row, before in sources]
 
 
 class Drafter(abc.ABC):

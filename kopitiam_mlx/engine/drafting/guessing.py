@@ -4,6 +4,9 @@ from typing import Any
 
 from ...runner.interface import Array
 from ..job import Job
+from ..sampling.base import DrawSource
+from ..sampling.in_graph import GraphSampler, PendingDraw
+from .drafter import LazyGuesser
 
 
 class Guesser:
@@ -32,3 +35,16 @@ class Guesser:
     def wants_more(self) -> bool:
         """Whether another guess would pay."""
         return self._confidence >= self._least_confidence
+
+
+class GraphGuesser(LazyGuesser):
+    """Guesses for one job on a GPU, with the same noise. It can't know how sure it is without waiting."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def pending(self, logits: Array, row: int, guesses_before: int) -> PendingDraw:
+        job = self._job
+        assert job.decoder and isinstance(job.decoder.sampler, GraphSampler)
+        position = job.reply.usage.tokens + guesses_before
+        return job.decoder.sampler.pending(DrawSource(logits, row, job.tokens, position))

@@ -12,7 +12,7 @@ from ...runner.layout import MAX_DRAFT
 from ..job import Job, Status
 from ..scheduler import Scheduler
 from .drafter import MAX_LAG, Drafter, DraftRequest
-from .guessing import Guesser
+from .guessing import GraphGuesser, Guesser
 from .planning import LEAST_PROBABILITY, DraftPlanner
 from .resting import DrafterRest
 
@@ -111,9 +111,8 @@ class Speculator:
         for job, count in counts.items():
             assert job.state.draft
             guesser = Guesser(job, plan.usual_count)
-            request = DraftRequest(
-                job.state.draft, job.tokens, count, guesser.sample, guesser.wants_more, job.state.cache
-            )
+            sample = GraphGuesser(job) if self._sequences.runner.is_async else guesser.sample
+            request = DraftRequest(job.state.draft, job.tokens, count, sample, guesser.wants_more, job.state.cache)
             requests.append(request)
         try:
             return dict(zip(counts, self._drafter.propose(requests), strict=True))

@@ -13,13 +13,14 @@ from kopitiam_mlx.backends.mlx import shared_step
 from kopitiam_mlx.backends.mlx.attention_layer import HeadLayout
 from kopitiam_mlx.models.running.runtime import runner_for
 from kopitiam_mlx.runner.cache_types import CacheType
+from kopitiam_mlx.runner.layout import MAX_DRAFT
 from kopitiam_mlx.support import host
 
 from ...helpers import macs
 from ...helpers import metal_graphs as graphs
 from ...helpers.builders import worst_error
 from ...helpers.oracle import ORACLE_LOGITS, oracle
-from ...helpers.runners import QUANTIZED_LOGITS, new_cache, segment
+from ...helpers.runners import QUANTIZED_LOGITS, logits_after, logits_alone, new_cache, segment, some_ids
 from ...helpers.tiny_models import write_tiny
 
 HEADS = HeadLayout(4, 2, 64, 64, 64, mx.float32)
@@ -40,7 +41,7 @@ class Sequences:
         self.model = km.load(path, dtype="float32", backend="metal")[0]
         self.runner = runner_for(self.model, cache_type=cache_type)
         self.ids = ids[0].tolist()
-        self._wanted = wanted["logits"]
+        self.wanted = wanted["logits"]
         self._limit = ORACLE_LOGITS if cache_type is CacheType.F16 else QUANTIZED_LOGITS
         self.caches = [new_cache(self.runner, len(self.ids)) for _ in lengths]
         for cache, length in zip(self.caches, lengths, strict=True):
@@ -54,7 +55,7 @@ class Sequences:
             if count
         ]
         for each, output in zip(batch, self.runner.forward(batch), strict=True):
-            assert worst_error(output.logits, self._wanted[each.positions]) < self._limit
+            assert worst_error(output.logits, self.wanted[each.positions]) < self._limit
 
 
 @pytest.mark.parametrize(
@@ -118,6 +119,25 @@ def test_full_tails_move_to_their_own_buffers_and_drafts_there_can_be_undone(onl
     cache = sequences.caches[0]
     assert cache.tail.start == cache.length
     cache.truncate(cache.length - 5)
+    sequences.step(2, 1)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "llama4"])
+def test_a_tail_that_overflows_a_windows_buffer_leaves_enough_to_undo_drafts(only_attention, name):
+    sequences = Sequences(name, [])
+    sequences.ids = some_ids(120)
+    reference = runner_for(km.load(oracle(name).path, dtype="float32", backend="mlx")[0])
+    sequences.wanted = logits_alone(reference, sequences.ids)
+    sequences.caches = [new_cache(sequences.runner) for _ in range(2)]
+    for cache in sequences.caches:
+        logits_after(sequences.runner, cache, sequences.ids[:60])
+    moved, released = sequences.caches
+    for _ in range(4):
+        sequences.step(8, 6)
+    moved.truncate(moved.length - MAX_DRAFT)
+    sequences.step(1, 9)
+    assert max(map(moved.first_position, moved.layout.windowed_buffers)) > 0
+    assert max(map(released.first_position, released.layout.windowed_buffers)) > 0
     sequences.step(2, 1)
 
 

@@ -12,7 +12,10 @@ from kopitiam_mlx.engine.sampling import sampler_for
 from kopitiam_mlx.engine.sampling.base import DrawSource
 from kopitiam_mlx.engine.sampling.in_graph import draw_together
 
+from ...helpers import macs
 from ...helpers import metal_graphs as graphs
+from ...helpers.driving import Driver, always_draft
+from ...helpers.oracle import oracle
 
 HISTORY = [3, 3, 7]
 OPTIONS = [
@@ -109,3 +112,20 @@ def test_a_step_of_many_sequences_with_drafts_is_sampled_in_two_dispatches():
         return graphs.dispatches(*(array for draw in draws for array in (draw.token, draw.check)))
 
     assert graphs.with_real_launches(dispatches) == ["CustomKernel"] * 2
+
+
+@pytest.mark.parametrize("has_drafter", [False, True], ids=["plain", "drafter"])
+def test_an_engine_draws_for_its_requests_together_and_a_seed_gives_the_same_reply(simulator, monkeypatch, has_drafter):
+    path = oracle("llama").path
+    always_draft(monkeypatch, "model", (2,))
+
+    def replies(backend):
+        driver = Driver(path, backend, speculate=has_drafter, draft=path if has_drafter else None)
+        added = [driver.add([seed], 6, seed=seed, **LLAMA_SERVER_DEFAULTS) for seed in range(3)]
+        driver.finish()
+        return [reply.tokens for reply in added]
+
+    with macs.ordered_by(lambda contest: ()):  # All else takes MLX's operations, which are quicker than the simulator.
+        assert replies("metal") == replies("mlx")
+    _check, *steps = (launch.grid[1] for launch in simulator.launches if "kopitiam_drawing" in launch.name)
+    assert set(steps) == ({3, 9} if has_drafter else {3})
