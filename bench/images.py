@@ -35,10 +35,11 @@ TIME_COLUMNS = ["Model and mmproj", "Prompt tokens", "Ours, s", "llama.cpp's, s"
 METAL_COLUMNS = ["mmproj", "Dispatches for a tile", "Of those, in each of 12 layers", "Waits for the GPU"]
 PAGE = f"""# The first token for one image
 
-The model is SmolVLM-256M-Instruct, and the picture is a PNG of {SIZE[0]} by {SIZE[1]} pixels, which becomes 12 tiles and an
-overview. One client times a whole request for one token, to `serve` on the `cpu` backend and to a `llama-server` that
-was compiled for this CPU, with the same files and threads. Both have seen an image before, and each round has a new
-picture, so that no cache helps. A figure is the median of {ROUNDS} alternating rounds, with their range.
+The model is SmolVLM-256M-Instruct, and the picture is a PNG of {SIZE[0]} by {SIZE[1]} pixels, which becomes 12 tiles
+and an overview. One client times a whole request for one token, to `serve` on the `cpu` backend and to a `llama-server`
+that was compiled for this CPU, with the same files and threads. Both have seen an image before, and each round has a
+new picture, so that no cache helps. A figure is the median of {ROUNDS} alternating rounds, with their range. The
+two prompts differ by a token, and ours has the length of transformers'.
 
 {{times}}
 ## On Metal

@@ -105,7 +105,8 @@ class TowerReader:
         bias = self.vector(f"{stem}.bias", size)
 
         def norm(x: mx.array) -> mx.array:
-            centred = x - x.sum(axis=-1, keepdims=True) * (1 / size)
+            total = mx.broadcast_to(x.sum(axis=-1, keepdims=True), x.shape)  # The next line then fuses.
+            centred = x - total * (1 / size)
             return mx.fast.rms_norm(centred, weight(), epsilon or self.epsilon) + bias()
 
         return norm

@@ -18,6 +18,7 @@ from kopitiam_mlx.engine.requests import Request
 from kopitiam_mlx.errors import ContextError
 from kopitiam_mlx.graph.nodes import TwoWay
 from kopitiam_mlx.models import projectors
+from kopitiam_mlx.vision import encoding
 
 from ..helpers.builders import worst_error
 from ..helpers.drafter_recipes import FOLDER as DRAFTERS
@@ -127,6 +128,21 @@ def test_the_same_holds_on_metal(monkeypatch, kernels_win):
 )
 def test_plain_positions_or_the_wrong_mask_fail_that(monkeypatch, name, fault):
     assert oracle_error(monkeypatch, name, "cpu", fault=fault) > 100 * ORACLE_LOGITS
+
+
+@pytest.mark.parametrize(
+    ("name", "swapped"),
+    [("idefics3", (2, 3)), ("qwen35", (2, 3)), ("gemma3", (0, 1)), ("gemma4", (0, 1)), ("gemma4.unified", (0, 1))],
+)
+def test_patches_in_the_wrong_order_fail_that(monkeypatch, name, swapped):
+    """Rows and columns trade places, either within each square of patches or among the squares."""
+    right_order = encoding.patch_order
+
+    def wrong_order(grid, merge):
+        return right_order(grid, merge).reshape(grid.height // merge, -1, merge, merge).swapaxes(*swapped).ravel()
+
+    monkeypatch.setattr(encoding, "patch_order", wrong_order)
+    assert oracle_error(monkeypatch, name, "cpu") > 100 * ORACLE_LOGITS
 
 
 @pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
