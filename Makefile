@@ -18,8 +18,8 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# Compiles llama.cpp, and downloads its test vocabularies and SmolLM2-135M.
-test-peer: llama-cpp-source $(VENV)/with-llama-cpp
+# Compiles llama.cpp, installs torch, and downloads llama.cpp's test vocabularies, SmolLM2-135M and SmolVLM-256M.
+test-peer: llama-cpp-source $(VENV)/with-llama-cpp $(VENV)/with-oracles
 	$(BIN)/pytest -q -m peer $(ARGS)
 
 # Remakes tests/data/oracle with transformers and llama.cpp's converter. Installs torch.

@@ -9,7 +9,7 @@ from pathlib import Path
 from kopitiam_mlx.bench.render import exports
 from kopitiam_mlx.bench.render.plots import plots
 
-from . import blocks, cache_types, compare_trial, costs, disk_cache, drafting, families, graph_time, overhead
+from . import blocks, cache_types, compare_trial, costs, disk_cache, drafting, families, graph_time, images, overhead
 from .markdown import table
 from .running import harness
 
@@ -69,6 +69,7 @@ PAGES = {
     "disk-cache": functools.partial(_table_page, disk_cache),
     "drafting": functools.partial(_table_page, drafting),
     "graph-time": functools.partial(_table_page, graph_time),
+    "images": images.page,
     "families": _families_page,
     "compare": _compare_page,
 }

@@ -6,9 +6,11 @@ import pytest
 
 from kopitiam_mlx.backends import cpu, get_backend
 from kopitiam_mlx.backends.cpu import instruction_sets
+from kopitiam_mlx.backends.cpu.kernels.full_attention import FullAttentionSpec, attend_to_all
 from kopitiam_mlx.backends.mlx import encoder as mlx_encoder
 from kopitiam_mlx.graph.row_graphs import trace_rows
 
+from ..helpers import cross_compiling
 from ..helpers.builders import worst_error
 from ..helpers.vision_oracle import finished
 
@@ -35,6 +37,11 @@ def attention_error(encoder, length, size):
 def test_attention_is_right_with_each_instruction_set(isa, length, monkeypatch):
     monkeypatch.setenv("KOPITIAM_ISA", isa)
     assert attention_error(get_backend("cpu").encoder(), length, size=24) < FLOAT32_ERROR
+
+
+def test_attention_compiles_to_vector_instructions_for_apples_cpus():
+    spec = FullAttentionSpec(instruction_sets.INSTRUCTION_SETS["arm-dot"], head_size=72)
+    assert "fmla" in cross_compiling.assembly(attend_to_all, spec, "arm-dot")
 
 
 def test_attention_is_right_on_mlx():
