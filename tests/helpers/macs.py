@@ -68,6 +68,13 @@ def forget_kernels():
     fused_kernel.launcher.cache_clear()
 
 
+def break_source(monkeypatch, file, right, wrong):
+    """Seed a fault in one of the `.metal` files."""
+    source = variants.source
+    assert right in source(file)
+    monkeypatch.setattr(variants, "source", lambda name: source(name).replace(right, wrong if name == file else right))
+
+
 def forget_metal(monkeypatch):
     """Start again as a new process does, with nothing checked or chosen."""
     monkeypatch.setattr(checks, "results", {})

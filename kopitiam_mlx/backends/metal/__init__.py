@@ -14,7 +14,7 @@ from ...runner.layout import CacheNodes
 from ..base import Operation
 from ..mlx import MlxBackend, MlxLinear, slabs, tails
 from ..mlx.attention_layer import HeadLayout
-from ..mlx.lowering import Program
+from ..mlx.lowering import StepProgram
 from ..mlx.packed import PackedMatrix
 from ..mlx.recurrence import RecurrenceInputs, RecurrenceResult
 from ..mlx.stage import CallShape, PlanBuilder, Stage, StagePlan
@@ -82,7 +82,7 @@ class MetalBackend(MlxBackend):
     def plan_stage(self, stage: Stage, call: CallShape) -> StagePlan:
         return self._prepared_candidate(stage, call).plan(stage, call)
 
-    def program(self, inputs: Sequence[Node], outputs: Sequence[Node], caches: CacheNodes | None) -> Program:
+    def program(self, inputs: Sequence[Node], outputs: Sequence[Node], caches: CacheNodes | None) -> StepProgram:
         if self.only:
             return super().program(inputs, outputs, caches)
         return FusingProgram(self, inputs, outputs, caches)

@@ -18,7 +18,7 @@ from ..plans import PLANS_KEPT, plan_cache
 from . import operations, quantized, recurrence, slabs
 from .attention_layer import HeadLayout
 from .encoder import MlxEncoder
-from .lowering import MlxProgram, Program
+from .lowering import MlxProgram, StepProgram
 from .packed import PackedMatrix, affine_bytes, is_expanded_in_slabs
 from .runner import MlxRunner
 from .shared_step import SharedAttention
@@ -108,7 +108,7 @@ class MlxBackend(Backend[MlxLinear]):
         """The kernel that attends for this many short sequences together, or None to take them one by one."""
         return None
 
-    def program(self, inputs: Sequence[Node], outputs: Sequence[Node], caches: CacheNodes | None) -> Program:
+    def program(self, inputs: Sequence[Node], outputs: Sequence[Node], caches: CacheNodes | None) -> StepProgram:
         """Lower the part of a graph between some inputs and some outputs."""
         return MlxProgram(inputs, outputs, caches)
 

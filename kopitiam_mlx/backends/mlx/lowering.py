@@ -26,7 +26,7 @@ STEP = 0  # A program's first input is the `Step`.
 _OPERATORS = {"Add": operator.add, "Subtract": operator.sub, "Multiply": operator.mul, "Divide": operator.truediv}
 
 
-class Program(Protocol):
+class StepProgram(Protocol):
     """The part of a graph between some inputs and some outputs, lowered."""
 
     def __call__(self, step: Step | None, *inputs: mx.array) -> list[mx.array]:
@@ -36,7 +36,7 @@ class Program(Protocol):
         """Compile and check any kernels of its own that one token needs."""
 
 
-ProgramMaker = Callable[[Sequence[Node], Sequence[Node], CacheNodes | None], Program]
+ProgramMaker = Callable[[Sequence[Node], Sequence[Node], CacheNodes | None], StepProgram]
 
 
 def cast_as_map(node: Node) -> Node:

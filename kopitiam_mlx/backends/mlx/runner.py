@@ -16,7 +16,7 @@ from ...support import host
 from ..base import dtype_name
 from . import quantized
 from .cache import MlxCache, RecurrentLayer, own_copy
-from .lowering import MlxProgram, Program, ProgramMaker, cast_as_map
+from .lowering import MlxProgram, ProgramMaker, StepProgram, cast_as_map
 from .recurrence import RecurrenceFunction, RecurrenceInputs, convolve
 from .shared_step import SharedAttentionPlanner, StepMaker
 from .step import Step
@@ -61,7 +61,7 @@ class MlxRunner:
         self._latest_step = mx.array(0)
 
     @functools.cached_property
-    def _hidden(self) -> Program:
+    def _hidden(self) -> StepProgram:
         return self._make_program(self._body_outputs, [Graph(self._logits).final_hidden], None)
 
     @functools.cached_property
@@ -134,7 +134,7 @@ def _by_segment(step: Step, states: list[mx.array], are_wanted: list[bool]) -> l
     return [own_copy(own) if is_wanted else None for own, is_wanted in parts]
 
 
-def _wanted_logits(step: Step, head: Program, rows: list[mx.array]) -> list[mx.array | None]:
+def _wanted_logits(step: Step, head: StepProgram, rows: list[mx.array]) -> list[mx.array | None]:
     """Each segment's logits. The head runs on the wanted tokens alone."""
     counts = [segment.logits_wanted for segment in step.batch]
     wanted = [token for end, count in zip(step.ends, counts, strict=True) for token in range(end - count, end)]

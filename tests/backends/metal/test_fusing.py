@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import kopitiam_mlx as km
-from kopitiam_mlx.backends.metal import checks, choice, timing, variants
+from kopitiam_mlx.backends.metal import checks, choice, timing
 from kopitiam_mlx.backends.metal.fusing import checking
 from kopitiam_mlx.backends.metal.fusing import contest as fusion_contest
 from kopitiam_mlx.backends.metal.fusing.contest import FUSED, FusionContest
@@ -103,12 +103,6 @@ def test_the_kernels_pass_in_bfloat16(only_fused):
 # Seeded faults.
 
 
-def break_source(monkeypatch, file, right, wrong):
-    source = variants.source
-    assert right in source(file)
-    monkeypatch.setattr(variants, "source", lambda name: source(name).replace(right, wrong if name == file else right))
-
-
 def kernels_of(outputs, inputs=()):
     new = with_stage_nodes(inputs, outputs)
     return list(map(write_kernel, find_regions(inputs, [new[output] for output in outputs])))
@@ -134,7 +128,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_first_use_check_catches_a_seeded_fault(simulator, only_fused, monkeypatch, fault):
     *change, word = FAULTS[fault]
-    break_source(monkeypatch, *change)
+    macs.break_source(monkeypatch, *change)
     model = km.load(oracle("qwen35moe").path, dtype="float32", backend="metal")[0]
     outputs = fused(rewritten([traced(model).logits], cast_as_map))
     contests = (FusionContest([kernel], 2, model.runtime.backend) for kernel in kernels_of(outputs))
@@ -144,7 +138,7 @@ def test_the_first_use_check_catches_a_seeded_fault(simulator, only_fused, monke
 
 
 def test_plain_operations_replace_a_faulty_kernel_among_sound_ones(simulator, only_fused, monkeypatch):
-    break_source(monkeypatch, *FAULTS["the weighted sum's barrier"][:3])
+    macs.break_source(monkeypatch, *FAULTS["the weighted sum's barrier"][:3])
     model = Oracle("gpt-oss")
     with pytest.warns(RuntimeWarning, match="failed its check"):
         assert model.next_error(model.prefilled()) < ORACLE_LOGITS
@@ -162,8 +156,9 @@ def test_plain_operations_take_over_once_they_are_timed_faster(simulator, only_f
     choose = model.model.runtime.backend.choose
     monkeypatch.setattr(model.model.runtime.backend, "choose", lambda each: contests.append(each) or choose(each))
     model.next_error(cache)
+    fusions = [contest for contest in contests if isinstance(contest, FusionContest)]
     with macs.ordered_by(lambda contest: []):
-        for contest in (contest for contest in contests if isinstance(contest, FusionContest)):
+        for contest in fusions:
             assert min(map(timing.Trial(contest, contest.names).seconds, contest.names)) > 0
             choice.chooser._record(contest.key, choice.Ranking(["plain", FUSED]))
         simulator.launches.clear()
@@ -216,7 +211,7 @@ def test_the_elementwise_functions_are_the_interpreters(gpu):
     assert_passes(kernel, tokens=2)
 
 
-def test_more_experts_than_simdgroups_are_summed_for_rows_that_no_band_divides(gpu):
+def sum_of_ten_experts():
     stage = Stage((PackedMatrix(random_matrix("Q4_K", (12 * 37, 768))),), None, mx.float32, mx.float32, None, 12)
     x = given(10, 768)
     chosen = given(10, dtype="uint32")
@@ -224,4 +219,12 @@ def test_more_experts_than_simdgroups_are_summed_for_rows_that_no_band_divides(g
     results = Node("stage", (x, chosen), (10, 37), stage)
     weighted = elementwise("Multiply", results, Node("broadcast", (weights,), results.shape, results.shape))
     (kernel,) = kernels_of(fused([reduced("sum", weighted, 0)]))
-    assert_passes(kernel, tokens=2)
+    return kernel
+
+
+def test_more_experts_than_simdgroups_are_summed_for_rows_that_no_band_divides(gpu):
+    assert_passes(sum_of_ten_experts(), tokens=2)
+
+
+def test_no_contest_is_for_so_many_choices_that_they_would_be_sorted():
+    assert sum_of_ten_experts().code.most_tokens == 6

@@ -7,7 +7,7 @@ import pytest
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends import get_backend
-from kopitiam_mlx.backends.metal import MetalBackend, kernels, variants
+from kopitiam_mlx.backends.metal import MetalBackend, kernels
 from kopitiam_mlx.backends.metal.stage_contest import StageContest
 from kopitiam_mlx.backends.mlx import slabs
 from kopitiam_mlx.backends.mlx.packed import PackedMatrix
@@ -18,7 +18,7 @@ from kopitiam_mlx.formats.types import FORMATS
 from kopitiam_mlx.reference import accuracy
 
 from ...helpers.builders import DTYPES, REAL_IO, REAL_LAYER, assert_right, expected, normal, random_block, worst_error
-from ...helpers.macs import forget_kernels
+from ...helpers.macs import break_source, forget_kernels
 from ...helpers.metal_simulator import KernelFault
 
 LENGTHS = {"matvec": 2, "tile": 11, "gemm": 37, "dequant": 33, "dequant16": 33, "stock16": 3}
@@ -177,14 +177,6 @@ ROUTED_BREAKAGES = {
     "gemm's later tiles": ("gemm", "first_token += 32", "first_token += 64", "gemm"),
     "the search for an expert": ("tokens", "experts[middle] < expert", "experts[middle] <= expert", "gemm"),
 }
-
-
-def break_source(monkeypatch, file, right, wrong):
-    source = variants.source
-    assert right in source(file)
-    monkeypatch.setattr(
-        variants, "source", lambda name: source(name).replace(right, wrong) if name == file else source(name)
-    )
 
 
 @pytest.mark.parametrize("breakage", BREAKAGES)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 import mlx.core as mx
@@ -35,7 +34,7 @@ class FusionContest(Contest):
     def __init__(self, alike: Sequence[FusedKernel], tokens: int, backend: MlxBackend) -> None:
         self._alike = alike
         self._tokens = tokens
-        self._backend = weakref.ref(backend)  # It keeps its contests, and a cycle would keep the weights alive.
+        self._backend = backend
         self.key = f"fused x{tokens} {_describe(alike[0].region)} {alike[0].code.digest}"
 
     def variant(self, name: str) -> str:
@@ -45,10 +44,8 @@ class FusionContest(Contest):
         return checking.measure(self._alike[0], self._tokens)
 
     def likely(self) -> Iterable[Contest]:
-        backend = self._backend()
-        assert backend
         most_tokens = self._alike[0].code.most_tokens
-        return [FusionContest(self._alike, tokens, backend) for tokens in range(1, most_tokens + 1)]
+        return [FusionContest(self._alike, tokens, self._backend) for tokens in range(1, most_tokens + 1)]
 
     def timed_runs(self, names: Sequence[str]) -> dict[str, TimedRun]:
         """The chain goes through the model's own layers, so that it needs no copies to find weights out of cache."""
@@ -63,8 +60,7 @@ class FusionContest(Contest):
 
     def _call(self, kernel: FusedKernel, name: str, seed: int) -> Callable[[mx.array], mx.array]:
         """A function of the region's first input, whose result waits for all that the region writes."""
-        backend = self._backend()
-        assert backend
+        backend = self._backend
         region = kernel.region
         caches = CacheNodes([], region.recurrent, _NO_LAYOUT)
         kernels = [kernel] if name == FUSED else []

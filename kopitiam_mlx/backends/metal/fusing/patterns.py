@@ -1,5 +1,6 @@
 """Finding the regions of a graph. No pattern knows a family, and a graph is right with any subset of its regions."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
@@ -44,6 +45,9 @@ class _Survey:
     def with_operation(self, operation: str) -> list[Node]:
         return [node for node in self.graph.nodes if node.operation == operation and node in self.free]
 
+    def is_free_view(self, node: Node) -> bool:
+        return node.operation in VIEWS and node in self.free
+
     def run_from(self, start: Node, joins: Callable[[Node, Node], bool]) -> list[Node]:
         """The node and all that follow it, for as long as each has one reader, and `joins` accepts the two."""
         run = [start]
@@ -56,9 +60,13 @@ class _Survey:
 
     def inputs_of(self, members: Collection[Node], stored: Collection[Node] = ()) -> tuple[Node, ...]:
         """What these nodes read from outside. A kernel looks through a view unless that is `stored`, to save a copy."""
+
+        def looks_through(node: Node) -> bool:
+            return self.is_free_view(node) and node not in members and node not in stored
+
         found: dict[Node, None] = {}
-        for source in (source for member in members for source in member.inputs):
-            while source not in members and source.operation in VIEWS and source in self.free and source not in stored:
+        for source in itertools.chain.from_iterable(member.inputs for member in members):
+            while looks_through(source):
                 source = source.inputs[0]
             if source not in members and source not in self.constants:
                 found[source] = None
@@ -192,7 +200,7 @@ def _levels(survey: _Survey) -> dict[Node, int]:
 
 def _readers_past_views(survey: _Survey, node: Node) -> Iterator[Node | None]:
     for reader in survey.readers[node]:
-        if reader and reader.operation in VIEWS and reader in survey.free:
+        if reader and survey.is_free_view(reader):
             yield from _readers_past_views(survey, reader)
         else:
             yield reader

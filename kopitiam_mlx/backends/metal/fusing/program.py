@@ -27,7 +27,7 @@ _PROGRAMS_KEPT = 8  # Steps of different lengths mostly choose the same kernels,
 
 
 class FusingProgram:
-    """A `Program` in which a short step gets the fused kernels that are right and no slower at its length."""
+    """A `StepProgram` in which a short step gets the fused kernels that are right and no slower at its length."""
 
     def __init__(
         self, backend: "MetalBackend", inputs: Sequence[Node], outputs: Sequence[Node], caches: CacheNodes | None = None

@@ -10,7 +10,7 @@ from ....graph.nodes import Node
 from ....support.arithmetic import ceil_div, round_up
 from ...mlx.lowering import squeezed
 from ...mlx.packed import STRIP
-from ...mlx.stage import Stage
+from ...mlx.stage import MIN_SORTED_CHOICES, Stage
 from .. import kernels, variants
 from ..kernels import SIMD_WIDTH
 from ..launching import MOST_BUFFERS
@@ -119,12 +119,13 @@ def _write_products(region: Region, writer: Writer) -> _Layout:
     parts: list[_Layout] = []
     for index, output in enumerate(region.outputs):
         (node,) = (node for node in region.needed_for([output]) if node.operation == "stage")
-        part = _product_layout(node, is_summed=size_of(output) < size_of(node))
+        is_summed = size_of(output) < size_of(node)
+        part = _product_layout(node, is_summed)
         start = sum(earlier.groups for earlier in parts)
         with writer.block(f"if (threadgroup_position_in_grid.x - {start} < {part.groups})"):
             writer.lines.append(f"using namespace product{index};")
             writer.lines.append(f"const uint own_group = threadgroup_position_in_grid.x - {start};")
-            _write_product(writer, node, part, is_summed=size_of(output) < size_of(node))
+            _write_product(writer, node, part, is_summed)
             with writer.block("if (is_held)"):
                 writer.store(f"output{index}", [output], unflattened("place", output.shape))
         parts.append(part)
@@ -157,29 +158,26 @@ def _product_layout(node: Node, is_summed: bool) -> _Layout:
         tiling=tuple(tiling.items()),
     )
     threads = simdgroups * SIMD_WIDTH
-    if is_summed:
-        return _Layout(threads, ceil_div(stage.rows, band), groups_per_token=1, products=(variant,))
-    groups = ceil_div(stage.rows, band * simdgroups)
-    if stage.expert_count:
-        return _Layout(threads, groups, groups_per_token=choices, products=(variant,))
-    return _Layout(threads, groups, groups_per_token=0, most_tokens=kernels.MATVEC_TOKENS, products=(variant,))
+    groups = ceil_div(stage.rows, band if is_summed else band * simdgroups)
+    if not stage.expert_count:
+        return _Layout(threads, groups, groups_per_token=0, most_tokens=kernels.MATVEC_TOKENS, products=(variant,))
+    most_tokens = min((MIN_SORTED_CHOICES - 1) // choices, MOST_TOKENS)  # With more, a stage expects sorted choices.
+    groups_per_token = 1 if is_summed else choices
+    return _Layout(threads, groups, groups_per_token, most_tokens, products=(variant,))
 
 
 def _write_product(writer: Writer, node: Node, layout: _Layout, is_summed: bool) -> None:
     """Give the kernel's buffers the names that a product's source uses, and then add that source."""
     stage: Stage = node.setting
     x, *chosen = node.inputs
-    buffers = {
-        role: writer.array((node, role), lambda array=array: array)  # type: ignore[misc]
-        for role, array in kernels.weight_buffers(stage).items()
-    }
+    buffers = {role: writer.array((node, role), array) for role, array in kernels.weight_buffers(stage).items()}
     buffers["norm_weights"] = "nullptr"
     epsilon = 0.0
     is_normed = x not in writer.inputs
     if is_normed:
         epsilon = float(x.setting)
         x, weights = x.inputs
-        buffers["norm_weights"] = writer.array(weights, lambda: constant_array(weights))
+        buffers["norm_weights"] = writer.array(weights, constant_array(weights))
     buffers["x"] = writer.inputs[x]
     if chosen:
         buffers["experts"] = writer.inputs[chosen[0]]

@@ -88,11 +88,11 @@ class Writer:
         self._array_names: dict[object, str] = {}
         self._numbers = itertools.count()
 
-    def array(self, owner: object, make: Callable[[], mx.array]) -> str:
+    def array(self, owner: object, array: mx.array) -> str:
         """Name the buffer that holds the owner's array."""
         if owner not in self._array_names:
             self._array_names[owner] = f"array{len(self.arrays)}"
-            self.arrays[self._array_names[owner]] = make()
+            self.arrays[self._array_names[owner]] = array
         return self._array_names[owner]
 
     def shared_array(self, name: str, size: int | str, element_type: str = "float") -> str:
@@ -168,7 +168,7 @@ class Writer:
     # The operations.
 
     def _constant(self, node: Node, place: Place) -> str:
-        return f"float({self.array(node, lambda: constant_array(node))}[{flattened(place, node.shape)}])"
+        return f"float({self.array(node, constant_array(node))}[{flattened(place, node.shape)}])"
 
     def _map(self, node: Node, place: Place, *inputs: Node) -> str:
         expression, reduction, axis = node.setting
@@ -245,7 +245,7 @@ class Writer:
             pair = f"{column} % {pairs}"
             is_first = f"{column} < {pairs}"
             partner_column = f"(({column} + {pairs}) % {2 * pairs})"
-        periods = self.array(rope, lambda: mx.array(rope.periods, mx.float32))
+        periods = self.array(rope, mx.array(rope.periods, mx.float32))
         angle = f"{self.element(position, ())} / {periods}[{pair}]"
         own = self.element(x, place)
         partner = self.element(x, (*place[:-1], partner_column))
@@ -254,7 +254,7 @@ class Writer:
 
     def _convolution(self, node: Node, place: Place, x: Node) -> str:
         _, taps = node.setting
-        weights = self.array(node, lambda: mx.array(taps.ravel(), getattr(mx, node.dtype)))
+        weights = self.array(node, mx.array(taps.ravel(), getattr(mx, node.dtype)))
         channel = place[-1]
         return " + ".join(
             f"float({weights}[{tap * node.shape[-1]} + {channel}]) * {self.window(node, f'token + {tap}', channel)}"
