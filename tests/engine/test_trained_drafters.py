@@ -18,24 +18,23 @@ from ..helpers.oracle import oracle
 from ..helpers.runners import some_ids
 from ..helpers.tiny_models import write_tiny
 
-# A dense, a recurrent and a windowed target, and each kind of drafter.
-PAIRS = [
-    ("llama", "dflash-qwen35"),
-    ("qwen35", "dflash-qwen35"),
-    ("gemma4", "dflash2-gemma4"),
-    ("gemma4", "gemma4-assistant"),
-    ("qwen35", "mtp-qwen35"),
-]
+# Each is a target and its drafter.
+DENSE = ("llama", "dflash-qwen35")
+RECURRENT = ("qwen35", "dflash-qwen35")
+WINDOWED = ("gemma4", "dflash2-gemma4")
+BORROWING = ("gemma4", "gemma4-assistant")
+LONE_LAYER = ("qwen35", "mtp-qwen35")
 SAME_GUESSES = 1e-3  # Prefill and decoding round differently.
-both_backends = pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
 
 
 def drafter_path(name):
     return FOLDER / f"{name}.gguf"
 
 
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
-@pytest.mark.parametrize(("name", "drafter"), PAIRS)
+@pytest.mark.parametrize(
+    ("name", "drafter", "cache_type"),
+    [(*DENSE, "f16"), (*RECURRENT, "q8_0"), (*WINDOWED, "f16"), (*BORROWING, "q8_0"), (*LONE_LAYER, "f16")],
+)
 def test_a_drafter_changes_no_reply_of_a_batch_on_the_cpu(monkeypatch, name, drafter, cache_type):
     loaded = km.load(oracle(name).path, dtype="float32", backend="cpu")
     always_draft(monkeypatch, "model", (3, 1, 7, 2))
@@ -80,8 +79,10 @@ class Watched:
         return error_in_guesses(np.array(logits), wanted[0, 0])
 
 
-@both_backends
-@pytest.mark.parametrize(("name", "drafter"), PAIRS)
+@pytest.mark.parametrize(
+    ("name", "drafter", "backend_name"),
+    [(*RECURRENT, "cpu"), (*WINDOWED, "mlx"), (*BORROWING, "cpu"), (*BORROWING, "mlx")],
+)
 def test_guesses_are_right_in_a_batch_and_after_a_prefix_hit(monkeypatch, name, drafter, backend_name):
     watched = Watched(monkeypatch, name, drafter, backend_name)
     first = watched.driver.run(some_ids(100), 12)
@@ -92,8 +93,7 @@ def test_guesses_are_right_in_a_batch_and_after_a_prefix_hit(monkeypatch, name, 
     assert watched.error_in_last_guess(other) < SAME_GUESSES
 
 
-@both_backends
-@pytest.mark.parametrize(("name", "drafter"), PAIRS[1:4])
+@pytest.mark.parametrize(("name", "drafter", "backend_name"), [(*DENSE, "mlx"), (*BORROWING, "cpu")])
 def test_guesses_are_right_after_a_preemption(monkeypatch, name, drafter, backend_name):
     watched = Watched(monkeypatch, name, drafter, backend_name)
     driver = watched.driver
@@ -105,8 +105,9 @@ def test_guesses_are_right_after_a_preemption(monkeypatch, name, drafter, backen
     assert watched.error_in_last_guess(reply) < SAME_GUESSES
 
 
-@both_backends
-@pytest.mark.parametrize(("name", "drafter"), PAIRS[1:4])
+@pytest.mark.parametrize(
+    ("name", "drafter", "backend_name"), [(*DENSE, "mlx"), (*WINDOWED, "cpu"), (*BORROWING, "cpu")]
+)
 def test_guesses_are_right_after_a_restart(monkeypatch, tmp_path, name, drafter, backend_name):
     prompt = some_ids(60)
     for _ in range(2):

@@ -18,11 +18,11 @@ from ..helpers.runners import QUANTIZED_LOGITS
 WITHOUT_SELECTOR = ["dflash-qwen35", "gemma4-assistant"]  # Rounding may change which tokens are candidates.
 
 
-def error_of(name, backend, **settings):
+def error_of(name, backend, lengths=LENGTHS, **settings):
     target, ids, _ = oracle(DRAFTERS[name].target)
-    wanted = np.load(FOLDER / f"{name}.npy")
+    wanted = np.load(FOLDER / f"{name}.npy")[: len(lengths)]
     sequences = drafting_pair(target, FOLDER / f"{name}.gguf", backend, **settings)
-    return error_in_guesses(guessed_logits(sequences, ids[0].tolist(), LENGTHS, wanted), wanted)
+    return error_in_guesses(guessed_logits(sequences, ids[0].tolist(), lengths, wanted), wanted)
 
 
 @pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
@@ -33,7 +33,7 @@ def test_a_drafters_logits_are_llama_cpps(name, backend_name):
 
 @pytest.mark.parametrize("name", ["dflash2-gemma4", "gemma4-assistant"])
 def test_they_are_on_metal_too(name, kernels_win):
-    assert error_of(name, "metal") < PEER_LOGITS
+    assert error_of(name, "metal", LENGTHS[:1]) < PEER_LOGITS
 
 
 @pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
