@@ -14,6 +14,7 @@ import pytest
 import kopitiam_mlx as km
 from kopitiam_mlx.files import hub
 from kopitiam_mlx.files.companions import Role
+from kopitiam_mlx.support.text import byte_size
 
 from ..helpers.builders import python, random_block, write_block
 from ..helpers.sharded_files import write_shards
@@ -147,6 +148,25 @@ def test_pull_brings_the_companions_that_can_run_and_no_other_model(stand_in, pu
     assert "owner/repo/m.Q4_K_M is ready" in done.stdout
     fetched = {path.name for path in stand_in.cache.rglob("*.gguf")}
     assert fetched == {"m.Q4_K_M.gguf", "mmproj-Q4_K_M.gguf", "mtp-m.Q8_0.gguf"}
+
+
+LOAD_THREE_TIMES = """
+import contextlib, sys, kopitiam_mlx as km
+from kopitiam_mlx.models import load_for_engine
+for name, mmproj in (("a-F16", False), ("a-F16", True), ("b-F16", True)):
+    print("loading", name, mmproj, file=sys.stderr)
+    with contextlib.suppress(km.KopitiamError):  # These files hold only a block.
+        load_for_engine(f"hf:owner/repo/{name}.gguf", mmproj=mmproj)
+"""
+
+
+def test_only_a_models_first_download_brings_its_mmproj_file_and_names_its_size(stand_in):
+    said = python("-c", LOAD_THREE_TIMES, env=os.environ | stand_in.variables).stderr
+    earlier, _, last = said.partition("loading b-F16")
+    size = byte_size((stand_in.repo / "mmproj-Q4_K_M.gguf").stat().st_size)
+    assert "mmproj" not in earlier
+    assert f"fetching mmproj-Q4_K_M.gguf ({size})" in last
+    assert list(stand_in.cache.rglob("mmproj-Q4_K_M.gguf"))
 
 
 def leave_partial_download(stand_in, name, start):

@@ -1,9 +1,7 @@
 """Which mmproj file a model gets."""
 
 import shutil
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 
 import kopitiam_mlx as km
@@ -55,34 +53,3 @@ def test_a_named_file_of_another_kind_leaves_the_model_to_run_on_text(model, uns
 def test_one_beside_the_model_is_named_to_whoever_sends_an_image_without_its_folder(model, unsupported):
     with km.Engine(model) as engine, pytest.raises(km.InputError, match=r": mmproj-m\.gguf: .*some_new_tower"):
         engine.chat([message(picture(0))])
-
-
-@pytest.fixture
-def downloads(monkeypatch, tmp_path):
-    """The files that are asked of a repository which has a model and its projector."""
-    files = {"m-Q8_0.gguf": ORACLE.path, "mmproj-F16.gguf": ORACLE.mmproj}
-    asked = []
-
-    def download(repo, name):
-        asked.append(name)
-        return str(shutil.copy(files[name], tmp_path / name))
-
-    def cached(repo, name):
-        return str(tmp_path / name) if (tmp_path / name).exists() else None
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo: list(files))
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda url: SimpleNamespace(size=900_000_000))
-    return asked
-
-
-def test_a_first_download_brings_the_projector_and_names_its_size(downloads, capsys):
-    assert projector_for("hf:a/b:Q8_0")
-    assert "mmproj-F16.gguf (900" in capsys.readouterr().err
-
-
-def test_no_other_does(downloads):
-    projector_for("hf:a/b:Q8_0", mmproj=False)
-    projector_for("hf:a/b:Q8_0")
-    assert "mmproj-F16.gguf" not in downloads
