@@ -68,9 +68,12 @@ class RecurrenceContest(Contest):
     def variant(self, name: str) -> str:
         sizes = self._sizes
         kind = "delta rule" if sizes.is_delta else "scan"
-        detail = " (chunked)" if name == CHUNKED else " (few)" if self._has_few_decays else ""
+        if name == CHUNKED:
+            kind += " (chunked)"
+        elif self._has_few_decays:
+            kind += " (few)"
         shape = "x".join(map(str, (sizes.key_heads, *sizes.state_shape)))
-        return f"{kind}{detail} {shape} {'+'.join(map(dtype_name, sizes.dtypes))}"
+        return f"{kind} {shape} {'+'.join(map(dtype_name, sizes.dtypes))}"
 
     def is_kernel(self, name: str) -> bool:
         return name == KERNEL
