@@ -32,6 +32,10 @@ COVERED = (
     "gemma3.irregular",
     "deepseek2.lite",
     "deepseek2.glm",
+    "llama.rotated",
+    "qwen35.rotated",
+    "k2-horizon",  # transformers can't make K2 Horizon.
+    "k2-horizon.experts",
 )
 # Every recipe gets these settings.
 EVERYWHERE = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 4}

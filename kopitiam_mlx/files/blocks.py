@@ -10,6 +10,7 @@ from ..formats.matrix import BlockWeights, QuantizedMatrix
 from .architectures import ARCHITECTURE_ACTIVATIONS, NAMED_ACTIVATIONS, REFUSED
 from .header import MAX_TENSORS, LazyArray
 from .model import ModelFile, ModelPath, open_model
+from .rotation import is_rotated
 
 Expert = int | Literal["shared"] | None  # None is a layer's dense block.
 # Every block has a down matrix, so those tensors' names say which blocks a file has.
@@ -30,10 +31,11 @@ def load_weights(
 
 
 class Blocks:
-    """The feed-forward blocks of one model."""
+    """The feed-forward blocks of one model. Rotated weights are refused, unless the caller `applies_rotation`."""
 
-    def __init__(self, model: ModelFile, activation: str | None = None) -> None:
+    def __init__(self, model: ModelFile, activation: str | None = None, *, applies_rotation: bool = False) -> None:
         self.model = model
+        self._applies_rotation = applies_rotation
         self._activation = None if activation is None else checked_activation(activation)
         self._dense_layers: set[int] = set()
         self._shared_expert_layers: set[int] = set()
@@ -89,8 +91,8 @@ class Blocks:
         architecture = model.architecture
         if architecture in REFUSED:
             raise model.unsupported(f"{architecture}'s block has {REFUSED[architecture]}, so it isn't SwiGLU or GeGLU")
-        if "prism.hadamard.version" in model.metadata:
-            raise model.unsupported("its weights expect rotated activations (prism.hadamard), which isn't supported")
+        if is_rotated(model) and not self._applies_rotation:
+            raise model.unsupported("its weights are rotated (prism.hadamard), so a block runs only in the whole model")
         if self._activation:
             return self._activation
         advice = 'if you know that it is plain SwiGLU or GeGLU, pass activation="silu" or "gelu" (--activation)'

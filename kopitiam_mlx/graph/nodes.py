@@ -48,7 +48,24 @@ class Graph(NamedTuple):
     def final_hidden(self) -> Node:
         """The hidden state after the final norm, which the output matrix takes."""
         products = [node for node in ancestors([self.logits]) if node.operation == "product"]
-        return products[-1].inputs[0]
+        return _before_rotation(products[-1].inputs[0])
+
+
+def _before_rotation(x: Node) -> Node:
+    """A rotated matrix takes its input cut into blocks, then flipped and transformed, and then joined again."""
+    if x.operation != "reshape":
+        return x
+    transform = _before_elementwise(x.inputs[0])
+    if transform.operation != "hadamard":
+        return x
+    blocks = _before_elementwise(transform.inputs[0])
+    return blocks.inputs[0]
+
+
+def _before_elementwise(x: Node) -> Node:
+    while x.operation in ("map", "cast"):
+        x = x.inputs[0]
+    return x
 
 
 class Map(NamedTuple):

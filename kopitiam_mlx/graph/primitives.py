@@ -65,6 +65,10 @@ def _name_of(dtype: mx.Dtype) -> str:
     return str(dtype).rpartition(".")[2]
 
 
+def _is_orthonormal(size: int, scale: float) -> bool:
+    return size.bit_count() == 1 and math.isclose(scale, size**-0.5, rel_tol=1e-6)
+
+
 class _Translator:
     def __init__(self, recording: Recording) -> None:
         self.layer_outputs: list[Node] = []
@@ -142,6 +146,8 @@ class _Translator:
                     if x.shape[axis] > 1:
                         x = self._checked(reduced(_REDUCTIONS[arguments[0]], x, axis))
                 return x
+            case "Hadamard" if _is_orthonormal(x.shape[-1], scale=arguments[0]):
+                return self._node("hadamard", inputs, output, x.shape[-1])
             case "Softmax":
                 return self._node("softmax", inputs, output)
             case "ArgPartition" | "ArgSort" if arguments[-1] == last_axis:

@@ -13,6 +13,7 @@ import mlx.nn as nn
 from ..errors import KopitiamError
 from ..files.header import Tensor
 from ..files.model import ModelFile
+from ..files.rotation import with_renamed_rotation
 from ..graph import markers
 from .describing.description import Description, describe
 from .describing.parts import Built, ModelPart, Norm, matrices_of
@@ -127,7 +128,8 @@ def _tensors_by_ordinary_name(file: ModelFile, prefix: str) -> dict[str, Tensor]
 
 
 def _one_layer_file(file: ModelFile, tensors: dict[str, Tensor]) -> ModelFile:
-    metadata = {key: value for key, value in file.metadata.items() if not key.endswith(".recurrent_layers")}
+    metadata = with_renamed_rotation(file, {name: tensor.name for name, tensor in tensors.items()})
+    metadata = {key: value for key, value in metadata.items() if not key.endswith(".recurrent_layers")}
     metadata |= {f"{file.architecture}.{key}": value for key, value in _ONE_LAYER_SETTINGS.items()}
     renamed = {name: replace(tensor, name=name) for name, tensor in tensors.items()}
     return ModelFile(file.name, metadata, renamed)

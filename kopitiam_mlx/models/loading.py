@@ -11,7 +11,7 @@ import numpy as np
 from mlx.utils import tree_flatten
 
 from ..backends import get_backend
-from ..backends.base import Backend
+from ..backends.base import Backend, Linear
 from ..errors import UnsupportedError
 from ..formats.matrix import BlockWeights, QuantizedMatrix
 from ..graph.nodes import Rope
@@ -21,6 +21,7 @@ from .describing.description import Description
 from .describing.parts import Built, Experts, Float32, Norm, PerHead, Table
 from .interface import Model
 from .modules.rope import RopeModule
+from .modules.rotation import RotatedLinear, SignedHadamard
 from .modules.small import BackendModule, Embedding, Float32Norm
 from .running import wiring
 from .running.adapter import adapted
@@ -67,8 +68,9 @@ def filled_model(
     if model.runtime.is_wired:
         vector_bytes = sum(vector.nbytes for vector in vectors)
         wiring.wire(model.runtime, footprint.weight_bytes - footprint.off_gpu_bytes + vector_bytes)
+    loader = _PartLoader(backend, description)
     for path, matrix in lookup_tables.items():
-        _put(model, path, Embedding(backend.lookup_table(matrix), description.dtype))
+        _put(model, path, loader.lookup_table(matrix))
     model.eval()
     _refuse_unfilled(model, vectors)
 
@@ -89,7 +91,7 @@ def mlx_lm_model(description: Description, adapt: Callable[[type], type] | None 
 
 def fill(model: nn.Module, description: Description, backend: Backend[Any], paths: Sequence[str]) -> list[mx.array]:
     """Load these parts of the description into the model. Returns the plain arrays among them, such as biases."""
-    loader = _PartLoader(backend, description.dtype)
+    loader = _PartLoader(backend, description)
     with progress_bar() as report:
         for index, path in enumerate(paths):
             if index % _PARTS_PER_REPORT == 0:
@@ -101,22 +103,28 @@ def fill(model: nn.Module, description: Description, backend: Backend[Any], path
 class _PartLoader:
     """Turns parts into a backend's modules and MLX's arrays."""
 
-    def __init__(self, backend: Backend[Any], dtype: mx.Dtype) -> None:
+    def __init__(self, backend: Backend[Any], description: Description) -> None:
+        dtype = description.dtype
         self.vectors: list[mx.array] = []  # every plain array that has been loaded
         self._backend = backend
         self._dtype = dtype
         self._vector_dtype = dtype if backend.is_lazy else mx.float32  # The CPU computes in float32 whatever the dtype.
         self._linear = functools.cache(backend.linear)  # The cache makes a tied embedding load once.
+        self._rotation = description.rotation
+        self._hadamards: dict[int, SignedHadamard] = {}  # One for each width lets products share a rotated input.
+
+    def lookup_table(self, matrix: QuantizedMatrix) -> Embedding:
+        return Embedding(self._unrotated(self._backend.lookup_table(matrix), matrix), self._dtype)
 
     def load(self, part: object) -> object:
         backend = self._backend
         match part:
             case QuantizedMatrix():
-                return self._linear(part)
+                return self._unrotated(self._linear(part), part)
             case BlockWeights():
-                return GatedMLP(part, backend)
+                return self._block(part)
             case Table(matrix):
-                return Embedding(self._linear(matrix), self._dtype)
+                return Embedding(self._unrotated(self._linear(matrix), matrix), self._dtype)
             case Experts(stacks, count, activation):
                 return BackendModule(backend.experts(stacks, count, activation))
             case PerHead(stack, heads):
@@ -135,6 +143,23 @@ class _PartLoader:
             case Built(make, arguments):
                 return make(*map(self.load, arguments))
         return part
+
+    def _block(self, weights: BlockWeights) -> GatedMLP:
+        block = GatedMLP(weights, self._backend)
+        for name, matrix in zip(("gate_proj", "up_proj", "down_proj"), weights.matrices, strict=True):
+            if matrix.name in self._rotation.names:
+                block[name] = self._unrotated(block[name], matrix)
+        return block
+
+    def _unrotated(self, linear: Linear, matrix: QuantizedMatrix) -> Linear | RotatedLinear:
+        """The loaded matrix, with whatever undoes a rotation that the file has folded into it."""
+        rotation = self._rotation
+        if matrix.name not in rotation.names:
+            return linear
+        width = matrix.shape[1]
+        if width not in self._hadamards:
+            self._hadamards[width] = SignedHadamard(rotation.block, rotation.signs[width] if rotation.signs else None)
+        return RotatedLinear(linear, self._hadamards[width])
 
     def _vector(self, values: np.ndarray, dtype: mx.Dtype) -> mx.array:
         vector = mx.array(values, dtype)

@@ -43,12 +43,28 @@ def _less_one(norm):
     return replace(norm, weight=norm.weight - 1)
 
 
+def _in_one_group(norm):
+    weight, _, epsilon = norm.arguments
+    return replace(norm, arguments=(weight, 1, epsilon))
+
+
+def _without_sigmoid(gate):
+    return gate.arguments[0]
+
+
+def _without_signs(description):
+    return replace(description, rotation=replace(description.rotation, signs=None))
+
+
 FAULTS = {
     "no RoPE": Fault("llama", _in_parts(".rope", _without_rotation)),
     "the wrong RoPE pairing": Fault("qwen2", _in_parts(".rope", _with_other_pairing)),
     "no window": Fault("gemma3", _in_config(sliding_window_pattern=1)),
     "a norm without its +1": Fault("gemma3", _in_parts("post_feedforward_layernorm", _less_one)),
     "experts not renormalized": Fault("qwen3moe", _in_config(norm_topk_prob=False)),
+    "a gate without its sigmoid": Fault("lfm3", _in_parts("self_attn.gate", _without_sigmoid)),
+    "a norm not in groups": Fault("k2-horizon", _in_parts("layernorm", _in_one_group)),
+    "a rotation without its signs": Fault("qwen35.rotated", _without_signs),
 }
 
 

@@ -29,6 +29,7 @@ class Recipe(NamedTuple):
     converter: dict | None = None  # the converter's arguments
     written: dict | None = None  # GGUF settings that the converter leaves implied
     has_draft_layer: bool = False
+    is_rotated: bool = False  # with `prism.hadamard`
 
 
 def _rope(kind="default", base=BASE, **more):
@@ -119,6 +120,24 @@ _MAMBA = {"head_dim": 32, "mamba_num_heads": 4, "mamba_head_dim": 16, "ssm_state
 _GRANITE = {"embedding_multiplier": 2.0, "residual_multiplier": 0.7, "attention_multiplier": 0.2, "logits_scaling": 3.0}
 _GRANITE_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 16, "position_embedding_type": "nope"}
 _CONVOLUTIONS = _PLAIN | _layers("conv", "full_attention", "conv")
+_LFM3 = _layers("conv", "sliding_attention", "full_attention") | {
+    "head_dim": 32,
+    "sliding_window": WINDOW,
+    "intermediate_size": 32,
+    "rope_parameters": _GEMMA4["rope_parameters"],
+}
+_K2 = {"head_dim": 16, "rms_norm_eps": 1e-5, "intermediate_size": 32, "layernorm_num_groups": 2}
+_K2_EXPERTS = _EXPERTS | {
+    "num_experts": 4,
+    "num_shared_experts": 1,
+    "mlp_only_layers": [0],
+    "router_scaling_factor": 1.5,
+    "mova_num_experts": 6,
+    "mova_num_experts_per_tok": 3,
+    "attention_gate_func": "softplus",
+    "query_key_norm": True,
+    "rope_head_dim": 8,
+}
 _VISION_TOWER = {"hidden_size": 16, "intermediate_size": 16}
 
 # By GGUF's name for the architecture, with any variant after a dot.
@@ -191,6 +210,16 @@ RECIPES = {
     "qwen2moe": Recipe("Qwen2Moe", _PLAIN | _SHARED | {"norm_topk_prob": False}, converter=_FUSED),
     "lfm2": Recipe("Lfm2", _CONVOLUTIONS | {"block_ff_dim": 96, "block_auto_adjust_ff_dim": False}),
     "lfm2moe": Recipe("Lfm2Moe", _CONVOLUTIONS | _EXPERTS | {"num_dense_layers": 1}),
+    "lfm3": Recipe("Lfm3", _LFM3),
+    "k2-horizon": Recipe("K2Horizon", _K2 | {"rope_parameters": _YARN}),
+    "k2-horizon.experts": Recipe("K2Horizon", _K2 | _PLAIN | _K2_EXPERTS),
+    "qwen35.rotated": Recipe(
+        "Qwen3_5",
+        _QWEN35 | _layers("linear_attention", "full_attention") | {"full_attention_interval": 2},
+        _GATED_ATTENTION,
+        is_rotated=True,
+    ),
+    "llama.rotated": Recipe("Llama", {"intermediate_size": 32, "rope_parameters": _rope()}, is_rotated=True),
     "granite": Recipe("Granite", _PLAIN | _GRANITE),
     "granitehybrid": Recipe(
         "GraniteMoeHybrid",

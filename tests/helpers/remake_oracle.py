@@ -20,6 +20,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from . import k2_oracle, rotating
 from .oracle_recipes import COMMON, RECIPES, TOKENS, TRAINED, VOCABULARY
 
 ROOT = Path(__file__).parents[2]
@@ -109,7 +110,7 @@ def write_token_count(folder):
     (folder / "tokenizer.json").write_text(json.dumps(counted))
 
 
-def convert(model, recipe, path, write_tokenizer=write_vocabulary):
+def convert(model, recipe, path, write_tokenizer=write_vocabulary, file_type="MOSTLY_F16"):
     """Write the model as GGUF with llama.cpp's converter, with our small vocabulary."""
     import conversion
     import gguf
@@ -118,6 +119,8 @@ def convert(model, recipe, path, write_tokenizer=write_vocabulary):
         folder = Path(name)
         model.save_pretrained(folder)
         write_token_count(folder)
+        if recipe.is_rotated:
+            rotating.write_manifest(model, folder)
         settings = conversion.ModelBase.load_hparams(folder, False) | copy.deepcopy(COMMON | recipe.settings)
         if "moe_intermediate_size" not in recipe.settings and recipe.family == "NemotronH":
             for default in ("num_experts_per_tok", "n_routed_experts", "n_group", "topk_group"):
@@ -128,7 +131,7 @@ def convert(model, recipe, path, write_tokenizer=write_vocabulary):
         converter_class = conversion.get_model_class(architecture)
         with mock.patch.object(converter_class, "no_mtp", not recipe.has_draft_layer, create=True):
             options = {"hparams": settings, "eager": True, "model_name": "Tiny"} | (recipe.converter or {})
-            converter = converter_class(folder, gguf.LlamaFileType.MOSTLY_F16, path, **options)
+            converter = converter_class(folder, gguf.LlamaFileType[file_type], path, **options)
             converter = getattr(converter, "impl", converter)
             writer = converter.gguf_writer
 
@@ -152,19 +155,37 @@ def find_converter():
     sys.path[:0] = [str(folder / "vendor/llama.cpp" / part) for part in ("", "gguf-py")]
 
 
+def remake_with_transformers(name):
+    recipe = RECIPES[name]
+    stored = random_model(recipe)
+    model = rotating.unrotated(stored) if recipe.is_rotated else stored
+    ids = clear_cut_ids(model)
+    lengths = {"logits": TOKENS}
+    if name == "phi3":  # LongRoPE's logits depend on the whole length, so it gets those of a short sequence too.
+        lengths = {"short_logits": TRAINED} | lengths
+    logits = {key: model(ids[None, :length], use_cache=False).logits[0].numpy() for key, length in lengths.items()}
+    convert(stored, recipe, FOLDER / f"{name}.gguf")
+    np.savez(FOLDER / f"{name}.npz", ids=ids.numpy(), **logits)
+
+
+def remake_with_llama_cpp(name):
+    recipe = RECIPES[name]
+    model = k2_oracle.K2HorizonForCausalLM(recipe)
+    ids = torch.randint(VOCABULARY - 1, (TOKENS,)).numpy()
+    convert(model, recipe, FOLDER / f"{name}.gguf")
+    with tempfile.TemporaryDirectory() as folder:  # With float16 weights, llama.cpp would round their inputs too.
+        path = Path(folder) / "exact.gguf"
+        convert(model, recipe, path, file_type="ALL_F32")
+        np.savez(FOLDER / f"{name}.npz", ids=ids, logits=k2_oracle.llama_cpp_logits(path, ids))
+
+
 @torch.no_grad()
 def main(names):
     find_converter()
     for name in names or RECIPES:
         torch.manual_seed(0)
-        model = random_model(RECIPES[name])
-        ids = clear_cut_ids(model)
-        lengths = {"logits": TOKENS}
-        if name == "phi3":  # LongRoPE's logits depend on the whole length, so it gets those of a short sequence too.
-            lengths = {"short_logits": TRAINED} | lengths
-        logits = {key: model(ids[None, :length], use_cache=False).logits[0].numpy() for key, length in lengths.items()}
-        convert(model, RECIPES[name], FOLDER / f"{name}.gguf")
-        np.savez(FOLDER / f"{name}.npz", ids=ids.numpy(), **logits)
+        remake = remake_with_llama_cpp if RECIPES[name].family == "K2Horizon" else remake_with_transformers
+        remake(name)
 
 
 if __name__ == "__main__":

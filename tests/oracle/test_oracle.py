@@ -39,7 +39,20 @@ def test_logits_are_transformers_for_a_prompt_and_for_cached_steps(name, backend
 
 
 # The simulator is slow. These have between them every way that a model uses the backend.
-@pytest.mark.parametrize("name", ["llama", "phi3", "gemma3", "qwen35moe", "gpt-oss", "deepseek2", "nemotron_h_moe"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama",
+        "phi3",
+        "gemma3",
+        "qwen35moe",
+        "gpt-oss",
+        "deepseek2",
+        "nemotron_h_moe",
+        "k2-horizon.experts",
+        "llama.rotated",
+    ],
+)
 def test_logits_are_transformers_on_metal(kernels_win, name):
     path, ids, wanted = oracle(name)
     model = km.load(path, dtype="float32", backend="metal")[0]

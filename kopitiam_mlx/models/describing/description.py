@@ -10,6 +10,7 @@ from ...backends.base import FLOAT_DTYPES, dtype_name
 from ...errors import InputError, UnsupportedError
 from ...files.drafters import drafter_kind
 from ...files.model import ModelFile
+from ...files.rotation import Rotation
 from ...formats.activations import SQUARED_RELU
 from ...formats.matrix import BlockWeights, QuantizedMatrix
 from ...graph.nodes import Rope
@@ -52,6 +53,7 @@ class Description:
     recurrent_arrays: tuple[int, ...]  # how many each of mlx-lm's caches holds, where zero means a KV cache
     cache_layout: CacheLayout
     heads: AttentionHeads
+    rotation: Rotation
     hidden_input_width: int = 0  # the size of the hidden state that a draft layer takes with each token
 
     @property
@@ -140,6 +142,7 @@ def describe(
         recurrent_arrays=tuple(reader.recurrent_arrays),
         cache_layout=reader.cache_layout(dtype.size),
         heads=AttentionHeads(reader.heads, reader.head_size, reader.value_size, reader.has_capped_scores),
+        rotation=reader.rotation,
     )
     if not reader.kv_shapes and file.architecture in ARCHITECTURES:  # A drafter may borrow all its keys and values.
         raise file.unsupported("a model with no layer of attention isn't supported")

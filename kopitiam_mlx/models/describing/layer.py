@@ -61,6 +61,10 @@ class Layer:
         for name, child in children.items():
             self.put(f"{path}.{name}", child)
 
+    def take(self, path: str) -> ModelPart:
+        """Remove the part at this path, and return it."""
+        return self.model.parts.pop(f"{self.model.trunk}.layers.{self.index}.{path}")
+
     # Tensors.
 
     def has(self, stem: str) -> bool:
@@ -226,7 +230,7 @@ class Layer:
 
     def biased_router(self, default_gating: GatingFunction) -> Built:
         """DeepSeek's router, which GLM and Nemotron share. `default_gating` is for a file that doesn't name one."""
-        routing = _read_routing(self.model, default_gating)
+        routing = read_routing(self.model, default_gating)
         bias = self.routing_bias()
         return Built(Router, (self.router_matrix(), bias, routing))
 
@@ -271,7 +275,8 @@ def deinterleaved(matrix: QuantizedMatrix, pairs: int) -> tuple[QuantizedMatrix,
     return joined(runs[::2]), joined(runs[1::2])
 
 
-def _read_routing(model: "Reader", default_gating: GatingFunction) -> Routing:
+def read_routing(model: "Reader", default_gating: GatingFunction) -> Routing:
+    """How the file's routers choose and weigh experts."""
     total, chosen = model.expert_counts()
     groups = model.optional("expert_group_count", int) or 1
     stated_kept_groups = model.optional("expert_group_used_count", int)

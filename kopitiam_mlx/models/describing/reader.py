@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ...errors import InputError
 from ...files.blocks import Blocks
 from ...files.model import ModelFile
+from ...files.rotation import read_rotation
 from ...formats.matrix import BlockWeights
 from ...graph.nodes import Rope, TwoWay
 from ...runner.layout import CacheLayout, KvShape
@@ -75,7 +76,8 @@ class Reader(Settings):
         self.epsilon = self.positive("attention.layer_norm_rms_epsilon", float, nemotron_epsilon)
         self.embedding = self.matrix("token_embd", None, self.hidden)
         self.vocabulary = self.embedding.shape[0]
-        self.blocks = Blocks(file)
+        self.blocks = Blocks(file, applies_rotation=True)
+        self.rotation = read_rotation(file)
 
         # A family's function may change these.
         self.trunk = "model"  # the path of the module that holds everything but the output head

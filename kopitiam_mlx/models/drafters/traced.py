@@ -50,6 +50,8 @@ def hidden_input(ids: mx.array, width: int, dtype: mx.Dtype) -> mx.array:
 
 def targets_matrix(target: Model, stem: str) -> Linear | QuantizedMatrix:
     """One of the target's matrices, as it is already loaded. If a user has swapped it out, it is loaded again."""
+    if f"{stem}.weight" in target.description.rotation.names:
+        raise target.description.file.unsupported(f"a drafter can't share {stem}, which is rotated (prism.hadamard)")
     modules: Any = target
     loaded = (module for module in modules.modules() if isinstance(module, Linear))
     found = next((module for module in loaded if module.source.name == f"{stem}.weight"), None)

@@ -73,7 +73,9 @@ def _delta_net(layer: Layer, is_interleaved: bool) -> None:
     convolution = layer.convolution("ssm_conv1d", channels, taps, channel_order)
 
     output: QuantizedMatrix | Built = layer.matrix("ssm_out", hidden, value_width)
-    if is_interleaved and heads > key_heads:
+    rotation = layer.model.rotation
+    has_grouped_columns = rotation.has_grouped_heads and f"{layer.prefix}ssm_out.weight" in rotation.names
+    if is_interleaved and heads > key_heads and not has_grouped_columns:
         # A quantized matrix's columns can't be reordered, so its input is.
         output = Built(InterleavedHeads, (output, key_heads, head_size))
 

@@ -18,7 +18,7 @@ from ...graph.nodes import Attention
 
 
 class GeneralAttention(nn.Module):
-    """Llama's attention, with any of: head norms, a temperature by position, a window or chunks, and capped scores."""
+    """Llama's attention, with any of: head norms, a temperature, a window or chunks, capped scores, and a gate."""
 
     def __init__(self, heads: int, key_heads: int, kind: Attention) -> None:
         super().__init__()
@@ -31,6 +31,7 @@ class GeneralAttention(nn.Module):
         self.q_norm = None
         self.k_norm = None
         self.temperature = None
+        self.gate = None  # It gives a factor for each head's result, or for each of its numbers.
 
     def __call__(self, x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
         """Attend over x: `[batch, tokens, hidden]`. `mask` is the causal one that mlx-lm's model made."""
@@ -54,7 +55,10 @@ class GeneralAttention(nn.Module):
             out = capped_attention(queries, keys, values, self.scale, self.cap, mask)
         else:
             out = _mlx_lm_base().scaled_dot_product_attention(queries, keys, values, cache, self.scale, mask)
-        return self.o_proj(out.swapaxes(1, 2).flatten(2))
+        out = out.swapaxes(1, 2)
+        if self.gate is not None:
+            out = out * mx.unflatten(self.gate(x), -1, (self.heads, -1))
+        return self.o_proj(out.flatten(2))
 
     def _mask(self, x: mx.array, causal_mask: Any, cache: Any) -> Any:
         if self.window and self.is_chunked:

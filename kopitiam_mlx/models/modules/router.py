@@ -55,3 +55,23 @@ class Router(nn.Module):
         ranks = mx.argsort(mx.argsort(-group_scores)).astype(mx.float32)  # The best group has rank 0.
         dropped = mx.clip(ranks + 1 - self.routing.kept_groups, 0, 1)  # 1 for a dropped group, and 0 for a kept one
         return (grouped - _DROPPED_GROUP_PENALTY * dropped[..., None]).flatten(-2)
+
+
+class RoutedValues(nn.Module):
+    """Attention's values as a weighted sum of `silu(expert(x))`, over the chosen experts.
+
+    A backend's routed experts are whole blocks, so this multiplies by every expert and then picks the chosen results.
+    """
+
+    def __init__(self, router: Router, experts: Linear, count: int) -> None:
+        super().__init__()
+        self.router = router
+        self.experts = experts
+        self.count = count
+
+    def __call__(self, x: mx.array) -> mx.array:
+        chosen, weights = self.router(x)
+        every = mx.unflatten(self.experts(x), -1, (self.count, -1)).swapaxes(-1, -2)  # [..., width, experts]
+        places = mx.broadcast_to(chosen[..., None, :], (*every.shape[:-1], chosen.shape[-1]))
+        values = mx.take_along_axis(every, places, -1)
+        return (values * mx.sigmoid(values) * weights[..., None, :]).sum(-1).astype(x.dtype)

@@ -8,12 +8,13 @@ import numpy as np
 
 from ...backends.base import Linear
 from ...graph import markers
+from .rotation import RotatedLinear
 
 
 class Embedding(nn.Module):
     """Replaces `nn.Embedding` with a lookup in one of a backend's matrices."""
 
-    def __init__(self, rows: Linear, dtype: mx.Dtype) -> None:
+    def __init__(self, rows: Linear | RotatedLinear, dtype: mx.Dtype) -> None:
         super().__init__()
         self.rows = rows
         self.dtype = dtype
@@ -31,6 +32,27 @@ class Float32Norm(nn.RMSNorm):
 
     def __call__(self, x: mx.array) -> mx.array:
         return super().__call__(x).astype(x.dtype)
+
+
+class GroupedNorm(nn.Module):
+    """An RMS norm of each of several equal parts of a row, with a weight for the whole row."""
+
+    def __init__(self, weight: mx.array, groups: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight = weight
+        self.groups = groups
+        self.epsilon = epsilon
+
+    def __call__(self, x: mx.array) -> mx.array:
+        normed = mx.fast.rms_norm(mx.unflatten(x, -1, (self.groups, -1)), None, self.epsilon)
+        return (normed.flatten(-2) * self.weight).astype(x.dtype)
+
+
+class NormedBranch(nn.Module):
+    """A `branch` and then a `norm`, both of which loading sets."""
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.norm(self.branch(x))
 
 
 class BackendModule(nn.Module):

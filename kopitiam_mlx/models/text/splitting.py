@@ -21,6 +21,7 @@ _UPPER = r"[[\p{L}\p{M}]&&[^a-z]]"
 _LOWER = r"[[\p{L}\p{M}]&&[^A-Z]]"
 _WORDS = rf"{_CONTRACTION}|{_WORD_PREFIX}\p{{L}}+"
 _WORDS_WITH_MARKS = rf"{_CONTRACTION}|{_WORD_PREFIX}[\p{{L}}\p{{M}}]+"
+_WORDS_WITH_JOINERS = rf"{_CONTRACTION}|{_WORD_PREFIX}[\p{{L}}\p{{M}}\x{{200C}}\x{{200D}}]+"
 _KIMI_WORDS = rf"\p{{Han}}+|{_WORD_PREFIX}[\p{{L}}&&\P{{Han}}]+{_CONTRACTION}?"
 
 # DeepSeek's classes of characters.
@@ -69,6 +70,7 @@ _SPLITTINGS_BY_NAMES = {
     "tekken pixtral": Splitting((_TEKKEN,), whole_words=True, adds_bos=True),
     "gpt-4o llama4 kanana2": Splitting((_GPT4O,)),
     "kimi-k2": Splitting((_KIMI,)),
+    "k2-horizon": Splitting((_gpt4_style(_WORDS_WITH_JOINERS, max_digits=3),)),
     "deepseek-llm": Splitting(
         (r"[\r\n]", rf"\s?{_DEEPSEEK_LETTER}+", rf"\s?{_ASCII_AND_WIDE_MARKS}+", r"\s+\z", _ASIAN_SCRIPTS, r"\p{N}+")
     ),

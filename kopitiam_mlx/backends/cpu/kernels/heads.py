@@ -118,6 +118,9 @@ def rotate(code: Code, spec: RotationSpec, token: Value, thread: Value, *, facto
         (out + offset).store(head.fma(cosines, head.pick(spec.partners) * sines))
 
 
+_MOST_IN_REGISTERS = 64  # numbers, which take half of AVX2's or Neon's registers
+
+
 class HadamardSpec(NamedTuple):
     """What `hadamard` is compiled for."""
 
@@ -128,15 +131,23 @@ class HadamardSpec(NamedTuple):
 def hadamard(code: Code, spec: HadamardSpec, token: Value, thread: Value, *, rows: Rest) -> None:
     """The orthonormal Walsh-Hadamard transform of each block of one token's numbers."""
     out, x = operand_rows(rows, 2, token, thread)
-    lanes = range(spec.block)
-    with code.range(spec.width, step=spec.block) as first:
-        values = x.load_at(first, F32, spec.block)
+    run = min(spec.block, _MOST_IN_REGISTERS)
+    lanes = range(run)
+    with code.range(spec.width, step=run) as first:
+        values = x.load_at(first, F32, run)
         distance = 1
-        while distance < spec.block:  # Each pair of lanes this far apart becomes its sum and its difference.
+        while distance < run:  # Each pair of lanes this far apart becomes its sum and its difference.
             signs = code.constant([-1 if lane & distance else 1 for lane in lanes], F32)
             values = values.fma(signs, values.pick([lane ^ distance for lane in lanes]))
             distance *= 2
         out.store_at(first, values * spec.block**-0.5)
+    while distance < spec.block:  # Pairs that are further apart are in different runs.
+        with code.range(spec.width, step=2 * distance) as start, code.range(distance, step=run) as offset:
+            lower = out.load_at(start + offset, F32, run)
+            upper = out.load_at(start + offset + distance, F32, run)
+            out.store_at(start + offset, lower + upper)
+            out.store_at(start + offset + distance, lower - upper)
+        distance *= 2
 
 
 def stage(
