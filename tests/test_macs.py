@@ -46,6 +46,7 @@ def mac(request, monkeypatch):
         return real_seconds(trial, name) + (1e3 if should_lose else 0)
 
     monkeypatch.setattr(stage_contest, "MOST_CALLS", 1)
+    monkeypatch.setattr("kopitiam_mlx.backends.metal.fusing.contest.MOST_CALLS", 1)
     monkeypatch.setattr(timing, "MOST_ROUNDS", 1)
     monkeypatch.setattr(choice.chooser, "always_waits", True)
     monkeypatch.setattr(timing.Trial, "seconds", handicapped_seconds)

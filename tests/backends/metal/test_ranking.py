@@ -200,6 +200,8 @@ def loaded(seconds, monkeypatch, tmp_path):
     """A model whose stages have two bands, and whose trials are short."""
     monkeypatch.setattr("kopitiam_mlx.backends.metal.stage_contest.BANDS", (1, 2))
     monkeypatch.setattr("kopitiam_mlx.backends.metal.stage_contest.MOST_CALLS", 1)
+    monkeypatch.setattr("kopitiam_mlx.backends.metal.fusing.contest.MOST_CALLS", 1)
+    monkeypatch.setattr("kopitiam_mlx.backends.metal.fusing.contest.FusionContest.likely", lambda contest: ())
     monkeypatch.setattr(timing, "MOST_ROUNDS", 1)
     seconds["stock"] = 1.0
     return km.load(write_tiny(tmp_path, "llama", "Q8_0"), dtype="float32")
