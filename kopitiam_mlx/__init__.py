@@ -19,6 +19,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "Piece",
+    "PrefillProgress",
     "QuantizedMatrix",
     "Reply",
     "ReplyOptions",
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from .chat.parsing import Call
     from .engine.engine import Engine
     from .engine.keywords import ChatOptions, ReplyOptions
-    from .engine.reply import Likelihood, Piece, Reply, Usage
+    from .engine.reply import Likelihood, Piece, PrefillProgress, Reply, Usage
     from .files.blocks import load_weights
     from .formats.matrix import BlockWeights, QuantizedMatrix
     from .mlp import GatedMLP, swiglu_mlp
@@ -52,7 +53,7 @@ else:
         ".chat.parsing": ["Call"],
         ".engine.engine": ["Engine"],
         ".engine.keywords": ["ChatOptions", "ReplyOptions"],
-        ".engine.reply": ["Likelihood", "Piece", "Reply", "Usage"],
+        ".engine.reply": ["Likelihood", "Piece", "PrefillProgress", "Reply", "Usage"],
         ".files.blocks": ["load_weights"],
         ".formats.matrix": ["BlockWeights", "QuantizedMatrix"],
         ".mlp": ["GatedMLP", "swiglu_mlp"],

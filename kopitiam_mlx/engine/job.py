@@ -14,7 +14,7 @@ from .decoding import Decoder
 from .drafting.lookup import DraftHistory
 from .images.prompt import PromptImages
 from .observers import PromptObserver
-from .reply import Finish, Reply
+from .reply import Finish, PrefillProgress, Reply
 from .sequence import SequenceState
 
 
@@ -147,6 +147,17 @@ class Job:
         if self.draft_history:
             self.draft_history.follow(token)
 
+    def note_progress(self, done: int) -> None:
+        """Tell the reply that this much of its prompt is in the cache, if that or the wait for an image is news."""
+        known = self.reply.progress
+        is_encoding_image = self.awaits_image
+        if self.has_generated or (known and known.done == done and known.is_encoding_image == is_encoding_image):
+            return
+        assert self._start_time is not None
+        seconds = time.perf_counter() - self._start_time
+        cached = min(self.reply.usage.cached_tokens, done)  # After a preemption, it may start from less.
+        self.reply.note_progress(PrefillProgress(self.prompt_length, cached, done, seconds, is_encoding_image))
+
     # Only these change its status.
 
     def start(self, state: SequenceState, reservation: Reservation) -> None:
@@ -157,6 +168,7 @@ class Job:
         if self._start_time is None:
             self._start_time = time.perf_counter()
             self.reply.usage.cached_tokens = state.length
+            self.note_progress(state.length)
 
     def finish(self, finish: Finish) -> None:
         """End the reply for this reason."""

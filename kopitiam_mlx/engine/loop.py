@@ -148,6 +148,7 @@ class DecodeLoop:
         job = work.job
         self.metrics.prompt_tokens += len(work.segment.tokens)
         checkpoint_if_due(job)
+        job.note_progress(work.start + len(work.segment.tokens))
         if job.observer and not job.has_generated:
             try:
                 job.observer.observe(work.start, work.output)
@@ -158,6 +159,7 @@ class DecodeLoop:
         job = work.job
         assert job.decoder
         if not job.has_generated:  # This step has run the prompt's last token.
+            job.note_progress(job.prompt_length)
             self.metrics.prompt_tokens += 1
             self.metrics.cached_tokens += job.reply.usage.cached_tokens
         try:

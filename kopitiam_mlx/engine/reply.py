@@ -37,6 +37,16 @@ class Piece(NamedTuple):
     call_parts: Sequence[CallPart] = ()  # These come as a call is written. `calls` has it once it is whole.
 
 
+class PrefillProgress(NamedTuple):
+    """How far the engine has come with a reply's prompt. The counts are of tokens, images' among them."""
+
+    total: int
+    cached: int
+    done: int  # This includes the cached ones.
+    seconds: float  # from the start of prefill until it came this far
+    is_encoding_image: bool = False
+
+
 @dataclass
 class Usage:
     """A reply's counts of tokens, and its times."""
@@ -65,12 +75,13 @@ class Reply:
         self.prompt = prompt
         self.prompt_likelihoods: list[Likelihood] = []  # from the prompt's second token on
         self.usage = Usage(len(prompt))
+        self.progress: PrefillProgress | None = None  # There is none while it waits for its turn.
         self.pieces: list[Piece] = []
         self.finish: Finish | None = None
         self.error: BaseException | None = None
         self.is_done = False
         self.is_cancelled = False
-        # The engine's thread calls the listeners when the reply ends, and at the next piece while it `is_awaited`.
+        # The engine's thread calls the listeners at the end, and at the next piece or progress while it `is_awaited`.
         self.listeners: list[Callable[[], object]] = []
         self.is_awaited = False
         self._has_ended = threading.Event()
@@ -135,6 +146,23 @@ class Reply:
         if self.error:
             raise self.error
         return self
+
+    def watch_prefill(self, every: float | None = None) -> Iterator[PrefillProgress | None]:
+        """Yield `progress` now and whenever it changes, until the reply has a piece or has ended.
+
+        With `every`, it is yielded again after that many seconds without a change, which lets a display keep moving.
+        """
+        news = threading.Event()
+        with self._listening(news.set):
+            while True:
+                self.is_awaited = (
+                    True  # This comes before the look at the reply, so that no change can slip in between.
+                )
+                if self.pieces or self.is_done:
+                    return
+                yield self.progress
+                news.wait(every)
+                news.clear()
 
     def __iter__(self) -> Iterator[Piece]:
         news = threading.Event()
@@ -215,6 +243,13 @@ class Reply:
         assert self._parser
         unfinished_character, _ = self._utf8.getstate()
         return (self._parser.text_from_name + self._stop_filter.held).encode() + unfinished_character
+
+    def note_progress(self, progress: PrefillProgress) -> None:
+        """Say how far the prefill has come."""
+        self.progress = progress
+        if self.is_awaited:
+            self.is_awaited = False
+            self._notify()
 
     def add(self, token: int, likelihood: Likelihood | None) -> bool:
         """Add a generated token. Returns whether the text says that the reply is over."""

@@ -57,6 +57,8 @@ class ImageEncoder:
                 seconds = self._run_slice(unserved, digests)
         for job in running:
             job.image_rows = self._used(wanted[job].digest) if job in wanted else None
+        for job in wanted:
+            job.note_progress(job.state.length)
         self._drop_unwanted(digests)
         return seconds
 
