@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from ..support.threads import MAX_THREADS
 MISS = 1  # The command ran, and a check failed.
 ERROR = 2
 INTERRUPTED = 130
+_SECONDS_IN = {"s": 1, "m": 60, "h": 3600}
 MODEL_HELP = "a GGUF file, a name from `list` or a part of one, or hf:owner/repo:Q4_K_M"
 
 
@@ -38,6 +40,14 @@ def size(text: str) -> int:
     if count is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512M or 8G")
     return count
+
+
+def duration(text: str) -> float:
+    """An argparse type for seconds, which may be given in minutes or hours."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smh]?)", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 5m or 1h")
+    return float(match[1]) * _SECONDS_IN[match[2] or "s"]
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -24,9 +24,8 @@ _DIM = "\x1b[2m"
 _PLAIN = "\x1b[0m"
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments that load a model and start its engine."""
-    options.add_model(parser)
+def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options that load a model and start its engine."""
     options.add_backend(parser)
     options.add_dtype(parser, "a safe one for the architecture")
     add = parser.add_argument
@@ -50,13 +49,19 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_arguments(parser: argparse.ArgumentParser, default_temperature: str) -> None:
-    """Declare those, and the options of a reply."""
-    add_model_arguments(parser)
+    """Declare a model, how to load it, and the options of a reply."""
+    options.add_model(parser)
+    add_loading_arguments(parser)
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    add_sampling_arguments(parser, default_temperature)
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser, default_temperature: str) -> None:
+    """Declare the options that `reply_options` reads."""
     add = parser.add_argument
     fraction = options.between(0, 1, float)
     count = options.between(1, 2**31 - 1)
     temperature = options.between(0, 100, float)
-    add("--system", metavar="TEXT", help="a system prompt")
     add("-m", "--max-tokens", type=count, metavar="N", help="in a reply (default: as many as fit the context)")
     add("--temperature", "--temp", type=temperature, metavar="T", help=f"default: {default_temperature}")
     add("--top-p", type=fraction, metavar="P")

@@ -1,17 +1,22 @@
-"""Serve one model through OpenAI's and Anthropic's APIs."""
+"""Serve models through OpenAI's, Anthropic's and Ollama's APIs."""
 
 import argparse
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import InputError, require_extra
 from ..support.open_files import raise_open_file_limit
 from ..support.text import byte_size, printable
 from . import options, replying
+
+if TYPE_CHECKING:
+    from ..server.guards import Access
+    from ..server.pool import ModelPool
 
 # After a signal, the process ends within this time. A large model's step can take longer, and can't be interrupted.
 LAST_SECONDS = 1.5
@@ -19,11 +24,19 @@ LAST_SECONDS = 1.5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    replying.add_model_arguments(parser)
     add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help=f"a folder, {options.MODEL_HELP} (default: all that `list` shows)")
+    replying.add_loading_arguments(parser)
+    replying.add_sampling_arguments(parser, "the file's own, or 0.8")
+    alias_help = "the name that a model goes by; of several, say which with NAME=MODEL"
+    add("--alias", action="append", default=[], metavar="NAME", help=alias_help)
+    idle_help = "unload a model that has had no request for this long, such as 5m (default: never)"
+    add("--idle-unload", type=options.duration, metavar="TIME", help=idle_help)
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
     add("--port", type=options.between(0, 65535), default=8080, metavar="N", help="default: 8080; 0 takes a free one")
-    add("--api-key", metavar="KEY", help="that clients must give (default: KOPITIAM_API_KEY, or none)")
+    key = parser.add_mutually_exclusive_group().add_argument
+    key("--api-key", metavar="KEY", help="that clients must give (default: KOPITIAM_API_KEY, or none)")
+    key("--no-api-key", action="store_true", help="ask for no key, even on an address that other machines can reach")
     add(
         "--allow-origin",
         action="append",
@@ -53,54 +66,88 @@ def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     for module in ("mlx_lm", "starlette", "uvicorn", "llguidance"):
         require_extra(module, "llm", "serving a model")
-    from ..server.app import Server, application, listen
-    from ..server.exchange import Service
+    from ..server.app import listen
     from ..server.failures import log
-    from ..server.guards import Access, is_loopback
     from ..server.pool import ModelPool
+    from .served_models import CommandLoader, served_models
 
-    key = os.environ.get("KOPITIAM_API_KEY") if arguments.api_key is None else arguments.api_key
+    access = _access(arguments)
+    raise_open_file_limit()
+    with listen(arguments.host, arguments.port) as listener:
+        handler = logging.StreamHandler(sys.stderr)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        try:
+            models = served_models(arguments)
+            loader = CommandLoader(arguments, models)
+            loader.survey_all()
+            if len(models) > 1:
+                budget = byte_size(loader.memory.total)
+                log.info(f"Models are loaded on first use, and share a budget of {budget}. They are:")
+                for model in models:
+                    log.info("  %s", printable(model.name))
+            _serve(ModelPool(models, loader, arguments.idle_unload), listener, access, arguments)
+        finally:
+            log.removeHandler(handler)
+    return 0
+
+
+def _access(arguments: argparse.Namespace) -> "Access":
+    from ..server.app import is_local
+    from ..server.guards import Access
+
+    key = arguments.api_key
+    if key is None and not arguments.no_api_key:
+        key = os.environ.get("KOPITIAM_API_KEY")
     if key == "":
         raise InputError("the API key is empty")
-    raise_open_file_limit()
-    name = printable(Path(arguments.model).name.removesuffix(".gguf"))
-    with (
-        listen(arguments.host, arguments.port) as listener,
-        replying.start_engine(arguments, parallel=arguments.parallel, cache_memory=arguments.cache_memory) as engine,
-    ):
-
-        def stop(number: int) -> None:
-            engine.close(wait=False)
-            if not arguments.cache_dir:  # Otherwise the caches are saved first, however long that takes.
-                deadline = threading.Timer(LAST_SECONDS, os._exit, [128 + number])
-                deadline.daemon = True
-                deadline.start()
-
-        # uvicorn raises the signal again once it has stopped, which would kill us before the engine had closed.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-
-        address, port = listener.getsockname()[:2]
-        access = Access(arguments.allow_origin, arguments.allow_host, key, is_loopback(address))
-        log.addHandler(logging.StreamHandler(sys.stderr))
-        log.setLevel(logging.INFO)
-        replying.note_missing_template(engine)
-        budget = engine.budget
-        log.info(
-            f"A context of {budget.context:,} tokens fits. Of a budget of {byte_size(budget.total)}, caches may take "
-            f"{byte_size(budget.cache_bytes)}, and the prefix cache {byte_size(budget.prefix_limit)} of that."
+    access = Access(arguments.allow_origin, arguments.allow_host, key, is_local(arguments.host, arguments.port))
+    if not (access.is_local or key or arguments.no_api_key):
+        raise InputError(
+            f"other machines can reach {arguments.host}, so give --api-key KEY or set KOPITIAM_API_KEY; "
+            "to let anyone there use the models, give --no-api-key"
         )
-        if engine.context_with_q8_0 > budget.context:
-            log.info(f"With --cache-type q8_0, a context of {engine.context_with_q8_0:,} tokens would fit.")
-        if projector := engine.preparer.images.vision.projector:
-            weights = byte_size(projector.weight_bytes)
-            log.info(
-                f"It sees images through {printable(projector.name)}, which takes {weights} from the first one on."
-            )
-        if not (key or access.is_local):
-            log.info("Anyone who can reach this address may use the model; see --api-key.")
-        service = Service(ModelPool.of_engine(engine, name), arguments.think, arguments.queue, arguments.parallel)
-        server = Server(application(service, access), stop)
-        host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-        log.info("Serving %s at http://%s:%d/v1", name, printable(host), port)
+    return access
+
+
+def _serve(pool: "ModelPool", listener: socket.socket, access: "Access", arguments: argparse.Namespace) -> None:
+    """Answer until a signal comes. If an only model can't be loaded, raise its error."""
+    from ..server.app import Server, application
+    from ..server.exchange import Service
+    from ..server.failures import log
+
+    failures: list[Exception] = []
+    exit_status = options.INTERRUPTED
+
+    def stop(number: int) -> None:
+        nonlocal exit_status
+        exit_status = 128 + number
+        pool.close(wait=False)
+        if not arguments.cache_dir:  # Otherwise the caches are saved first, however long that takes.
+            deadline = threading.Timer(LAST_SECONDS, os._exit, [exit_status])
+            deadline.daemon = True
+            deadline.start()
+
+    def on_ready(error: Exception | None) -> None:
+        if error:
+            failures.append(error)
+            server.should_exit = True
+        elif not pool.is_closed:
+            served = printable(pool.models[0].name) if len(pool.models) == 1 else f"{len(pool.models):,} models"
+            host = f"[{arguments.host}]" if ":" in arguments.host else arguments.host
+            log.info("Serving %s at http://%s:%d/v1", served, printable(host), listener.getsockname()[1])
+
+    server = Server(application(Service(pool, arguments.think, arguments.queue, arguments.parallel), access), stop)
+    # uvicorn raises the signal again once it has stopped, which would kill us before the engines had closed.
+    earlier_handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        pool.start(on_ready)
         server.run([listener])
-    return 0
+    finally:
+        pool.close()
+        if pool.is_loading:  # A load can't be interrupted, and Python mustn't be torn down under it.
+            os._exit(exit_status)
+        signal.signal(signal.SIGTERM, earlier_handler)
+    if failures:
+        raise failures[0]

@@ -21,6 +21,8 @@ from .metrics import Metrics
 from .sampling import on_host
 from .scheduler import Scheduler
 from .sequence import SequenceFactory
+from .shared_memory import MemoryShare
+from .sharing_scheduler import SharingScheduler
 
 
 class LoopSettings(NamedTuple):
@@ -32,6 +34,7 @@ class LoopSettings(NamedTuple):
     speculate: bool = True
     cache_folder: CacheFolder | None = None
     cache_type: CacheType = CacheType.F16
+    share: MemoryShare | None = None
 
 
 def decode_loop_for(
@@ -55,7 +58,11 @@ def decode_loop_for(
     ]
     budget = Budget(footprints, sequences, model.description.context, settings.memory, settings.cache_memory)
     disk = _disk_cache(settings.cache_folder, sequences, model, draft_model) if settings.cache_folder else None
-    scheduler = Scheduler(sequences, budget, settings.parallel, disk)
+    scheduler: Scheduler
+    if settings.share:
+        scheduler = SharingScheduler(sequences, budget, settings.parallel, disk, settings.share)
+    else:
+        scheduler = Scheduler(sequences, budget, settings.parallel, disk)
     return DecodeLoop(scheduler, settings.speculate, metrics, projector=model.runtime.projector)
 
 

@@ -153,7 +153,7 @@ class Batcher:
             if self._scheduler.make_room(needed, may_evict=tokens <= self._runner.prefill_chunk):
                 return chunk
             if chunk == MIN_PREFILL_CHUNK:
-                self._scheduler.prefix_cache.evict_down_to(0)
+                self._scheduler.evict_down_to(0)
                 return chunk
             chunk = max(chunk // 2, MIN_PREFILL_CHUNK)
 

@@ -103,6 +103,11 @@ class Budget:
         """What running requests and the prefix cache may take together. The smallest step is always set aside."""
         return self._beside_weights - self._least_step_bytes
 
+    @property
+    def resident_bytes(self) -> int:
+        """What the model keeps even while it is idle. MLX's pool isn't counted, because a process has only one."""
+        return self.weight_bytes + self.image_bytes + self._least_step_bytes
+
     def tail_bytes(self, sequences: int) -> int:
         """What decoding this many sequences together needs from the caches' share, between steps too."""
         if sequences <= 1:  # It is less than the smallest step's allowance, which one decoded token leaves unused.
@@ -113,6 +118,12 @@ class Budget:
         """What a step of this size needs from the caches' share."""
         for_drafter = sum(footprint.hidden_input_bytes(size) for footprint in self._footprints[1:])
         return max(self._model.step_bytes(size) - self._least_step_bytes, 0) + for_drafter
+
+
+def default_shared_total() -> int:
+    """The budget for several models, none of which has been loaded yet."""
+    metal = host.current.metal
+    return (metal and metal.working_set) or int(FREE_FRACTION * host.current.memory()[1])
 
 
 def _cache_bytes(footprints: Sequence[Footprint], capacity: int) -> int:

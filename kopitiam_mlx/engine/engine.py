@@ -1,6 +1,7 @@
 """The engine: one thread that owns a model, and answers requests from any other."""
 
 import atexit
+import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
@@ -18,6 +19,7 @@ from ..support.sizes import Size, optional_bytes
 from .arguments import ModelSource, cache_folder, known_options, loaded_model, plain_messages, text_or_ids
 from .assembly import LoopSettings, decode_loop_for
 from .budget import Budget
+from .buffer_pool import limited_buffer_pool
 from .drafting.choosing import draft_model_for
 from .job import Job, Status
 from .keywords import ChatOptions, ReplyOptions
@@ -26,6 +28,7 @@ from .metrics import Metrics
 from .options import OPTION_NAMES, checked, file_defaults, options_from
 from .reply import Reply
 from .requests import Preparer, Request, traits_of
+from .shared_memory import MemoryShare
 from .worker import Worker
 
 PARALLEL = 32
@@ -45,6 +48,7 @@ class Engine:
     - `draft` is for speculation: a smaller model with the same vocabulary, or the path of a drafter that was trained
       for the model. By default it is a matching drafter beside the model's file, or its own. False means none.
     - `cache_type` is "f16", which stores keys and values in the model's dtype, or "q8_0", which stores them in 8 bits.
+    - `share` is for the server, whose engines share one budget.
     """
 
     def __init__(
@@ -61,6 +65,7 @@ class Engine:
         speculate: bool = True,
         draft: ModelSource | Literal[False] | None = None,
         cache_type: str | None = None,
+        share: MemoryShare | None = None,
     ) -> None:
         if not isinstance(parallel, int) or parallel < 1:
             raise InputError(f"parallel must be a whole number, at least 1, not {parallel!r}")
@@ -72,6 +77,7 @@ class Engine:
             speculate=speculate,
             cache_folder=cache_folder(cache_dir, cache_disk),
             cache_type=cache_type_named(cache_type),
+            share=share,
         )
         loaded = loaded_model(model if tokenizer is None else (model, tokenizer), "the model", memory=memory)
         file = loaded.tokenizer.vocabulary.file
@@ -84,9 +90,9 @@ class Engine:
         loop = self._new_loop()
         self.preparer = Preparer(loaded.tokenizer, traits_of(self._model, loop.scheduler))
 
-        # MLX keeps freed buffers for reuse, without limit by default, and caches that grow would leave many.
-        pool_bytes = loop.scheduler.budget.pool_bytes
-        self._earlier_pool_limit = mx.set_cache_limit(pool_bytes) if pool_bytes else None
+        self._limits = contextlib.ExitStack()
+        if pool_bytes := loop.scheduler.budget.pool_bytes:
+            self._limits.enter_context(limited_buffer_pool(pool_bytes))
         self._worker = Worker(loop)
         atexit.register(self.close)
 
@@ -138,9 +144,7 @@ class Engine:
         self._worker.close(wait)
         if wait:
             atexit.unregister(self.close)
-            if self._earlier_pool_limit is not None:
-                mx.set_cache_limit(self._earlier_pool_limit)
-                self._earlier_pool_limit = None
+            self._limits.close()
 
     def __enter__(self) -> Self:
         return self

@@ -97,6 +97,15 @@ class Options(Struct, kw_only=True, frozen=True):
 OPTION_NAMES = (*Options.__struct_fields__, *ALIASES)  # An alias comes later, so it wins if both names are given.
 
 
+class FieldError(InputError):
+    """Some data doesn't have the type that it must. `field` is empty if the fault is in the whole of it."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field = field
+        self.problem = problem
+
+
 def checked(given: Any, kind: type[T], names: Mapping[str, str] | None = None) -> T:
     """Convert plain data to this type, or raise an `InputError` that names the wrong field. A null is an absent field.
 
@@ -112,7 +121,7 @@ def checked(given: Any, kind: type[T], names: Mapping[str, str] | None = None) -
         field = path.rpartition("$")[2].strip(".`")
         name = (names or {}).get(field, field)
         problem = problem[:LONGEST_ERROR]
-        raise InputError(f"{name}: {problem}" if name else problem) from None
+        raise FieldError(name, problem) from None
 
 
 def _int_if_whole(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """The prefix cache: the states of sequences that have ended, kept for prompts that start as they did."""
 
-from collections.abc import Hashable, Iterable
+import time
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,6 +23,7 @@ class Prefix:
     scope: Hashable  # Only requests in the same scope may share it.
     prompt_length: int
     nbytes: int = 0
+    used_at: float = 0  # on the monotonic clock
     saving: Future[None] | None = None  # Until it is done, another thread is reading the state.
 
     @property
@@ -71,6 +73,7 @@ class PrefixCache:
         for other in self.entries.copy():
             if other.scope == entry.scope and np.array_equal(other.tokens, entry.tokens):
                 self.remove(other)
+        entry.used_at = time.monotonic()
         self.entries.append(entry)
         self.nbytes += entry.nbytes
         self.trim()
@@ -78,6 +81,7 @@ class PrefixCache:
     def mark_used(self, entry: Prefix) -> None:
         """Make an entry the most recently used."""
         self.entries.remove(entry)
+        entry.used_at = time.monotonic()
         self.entries.append(entry)
 
     def remove(self, entry: Prefix) -> None:
@@ -104,3 +108,10 @@ class PrefixCache:
         """Evict entries until at most this many bytes are held."""
         while self.entries and self.nbytes > nbytes:
             self.remove(self.entries[0])
+
+
+def evict_together(caches: Sequence[PrefixCache], nbytes: int) -> None:
+    """Evict the least recently used entries of several caches, until they hold at most this many bytes in all."""
+    while sum(cache.nbytes for cache in caches) > max(nbytes, 0):
+        oldest = min((cache for cache in caches if cache.entries), key=lambda cache: cache.entries[0].used_at)
+        oldest.remove(oldest.entries[0])

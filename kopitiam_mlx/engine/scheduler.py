@@ -53,7 +53,7 @@ class Scheduler:
             if job.status is Status.FINISHED:
                 self._retire(job)
         for job in self.running.copy():
-            if job.status is Status.RUNNING and _has_outgrown_cache(job, len(job.tokens)):
+            if job.status is Status.RUNNING and has_outgrown_cache(job, len(job.tokens)):
                 self._grow(job)
         self.prefix_cache.trim()
         if self.waiting:
@@ -64,7 +64,7 @@ class Scheduler:
         for job in self.running:
             if job.status is Status.FINISHED or job.reply.is_cancelled:
                 return True
-            if _has_outgrown_cache(job, len(job.tokens) + tokens_in_flight):
+            if has_outgrown_cache(job, len(job.tokens) + tokens_in_flight):
                 return True
         waiting = self.waiting.copy()
         return bool(waiting) and (self._fits(waiting[0]) or any(job.reply.is_cancelled for job in waiting))
@@ -76,12 +76,30 @@ class Scheduler:
         reserved = sum(job.reservation.nbytes for job in self.running)
         return self.budget.cache_bytes - reserved - self.budget.tail_bytes(len(self.running))
 
+    @property
+    def cached_bytes(self) -> int:
+        """What the budget's cached prefixes take."""
+        return self.prefix_cache.nbytes
+
+    def evict_down_to(self, nbytes: int) -> None:
+        """Evict the budget's cached prefixes, until they take at most this much."""
+        self.prefix_cache.evict_down_to(nbytes)
+
+    def is_held_up(self) -> bool:
+        """Whether the next step must wait for memory that other engines hold."""
+        return False
+
+    @property
+    def has_busy_neighbour(self) -> bool:
+        """Whether another engine in the same budget is running jobs."""
+        return False
+
     def make_room(self, nbytes: int, may_evict: bool = True) -> bool:
         """Whether a step can have this much more memory. The prefix cache gives way to it."""
         left = self.free_bytes() - nbytes
-        if left < (0 if may_evict else self.prefix_cache.nbytes):
+        if left < (0 if may_evict else self.cached_bytes):
             return False
-        self.prefix_cache.evict_down_to(left)
+        self.evict_down_to(left)
         return True
 
     def can_spare(self, nbytes: int) -> bool:
@@ -91,7 +109,7 @@ class Scheduler:
 
     def can_lend(self, nbytes: int) -> bool:
         """Whether this much may be used until the next request arrives, without evicting anything."""
-        return nbytes <= self.free_bytes() - self.prefix_cache.nbytes
+        return nbytes <= self.free_bytes() - self.cached_bytes
 
     def relieve_memory_pressure(self) -> None:
         """Shrink the prefix cache if the machine is short of memory, as when another program has grown."""
@@ -117,7 +135,7 @@ class Scheduler:
 
     def _fits(self, job: Job) -> bool:
         has_slot = job.status is not Status.WAITING or len(self.running) < self._parallel
-        return has_slot and self.sequences.bytes_for(_capacity_for(job)) <= self._available_to(job)
+        return has_slot and self.sequences.bytes_for(capacity_for(job)) <= self._available_to(job)
 
     def _reserve(self, job: Job, capacity: int, checkpoints: Sequence[int]) -> Reservation:
         """Drop the earliest checkpoints until the reservation fits. The caller has checked that it fits with none."""
@@ -126,7 +144,7 @@ class Scheduler:
         nbytes = self.sequences.bytes_for(capacity) + sum(map(self.sequences.checkpoint_bytes, kept))
         while kept and nbytes > available:
             nbytes -= self.sequences.checkpoint_bytes(kept.pop(0))
-        self.prefix_cache.evict_down_to(available - nbytes)
+        self.evict_down_to(available - nbytes)
         return Reservation(capacity, kept, nbytes)
 
     def _grow(self, job: Job) -> None:
@@ -139,7 +157,7 @@ class Scheduler:
             if job.state.long_rope != job.needs_long_rope:  # Every key depends on LongRoPE's factors.
                 job.state.truncate(0)
                 job.state.long_rope = job.needs_long_rope
-            capacity = max(_capacity_for(job), job.reservation.capacity)
+            capacity = max(capacity_for(job), job.reservation.capacity)
             reservation = self._reserve(job, capacity, job.reservation.checkpoints)
             _resize(job.state, reservation)
             _start(job, job.state, reservation)
@@ -180,7 +198,7 @@ class Scheduler:
         reply_length = 1 if job.decoder else 0
         if len(job.tokens) + reply_length > self.budget.context:
             raise ContextError(len(job.tokens), self.budget.context, needs_reply=bool(reply_length))
-        self.prefix_cache.evict_down_to(self.free_bytes())
+        self.evict_down_to(self.free_bytes())
         for each in (job, *self.running):
             each.limit_to(self.budget.context)
 
@@ -193,7 +211,7 @@ class Scheduler:
         source = match.source
         is_cached = source is not None and source not in running
         takes_source = source is not None and is_cached and not self._is_worth_keeping(source, match.length, job)
-        capacity = _capacity_for(job)
+        capacity = capacity_for(job)
         if source and takes_source:
             if source.is_being_saved and self.running:
                 return  # The others go on decoding meanwhile.
@@ -242,7 +260,7 @@ class Scheduler:
     def _is_worth_keeping(self, entry: Prefix, shared: int, job: Job) -> bool:
         """An entry is copied if there is memory for both, and taking it over would lose more than its reply."""
         would_lose_prompt = shared < entry.prompt_length - REPLY_OPENING
-        both_fit = entry.nbytes + self.sequences.bytes_for(_capacity_for(job)) <= self._available_to(job)
+        both_fit = entry.nbytes + self.sequences.bytes_for(capacity_for(job)) <= self._available_to(job)
         return would_lose_prompt and both_fit
 
     def _checkpoints_for(self, job: Job, match: Match) -> list[int]:
@@ -356,13 +374,13 @@ def _start(job: Job, state: SequenceState, reservation: Reservation) -> None:
     checkpoint_if_due(job)
 
 
-def _capacity_for(job: Job) -> int:
+def capacity_for(job: Job) -> int:
     """The whole prompt is reserved at once, so that prefill copies nothing. Capacity then grows geometrically."""
     length = len(job.tokens)
     return min(length + max(MIN_GROWTH, length // 8), job.max_length)
 
 
-def _has_outgrown_cache(job: Job, length: int) -> bool:
+def has_outgrown_cache(job: Job, length: int) -> bool:
     """Whether its cache, at this length, would have no space for a draft or would have the wrong LongRoPE factors."""
     capacity = job.reservation.capacity
     if capacity < job.max_length and length + 2 * MAX_DRAFT >= capacity:

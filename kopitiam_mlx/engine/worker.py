@@ -15,6 +15,7 @@ from .job import Job
 from .loop import DecodeLoop
 
 MEMORY_CHECK_SECONDS = 1.0
+HELD_UP_SECONDS = 0.02  # how often it looks again, while other engines hold the memory that it needs
 # Idle work starts after this long without a job, so that it meets neither a first request nor one that follows at once.
 QUIET_SECONDS = 0.5
 
@@ -74,7 +75,7 @@ class Worker:
             self._thread.join()
 
     def _run(self) -> None:
-        with _reused_cpu_stream():
+        with reused_cpu_stream():
             try:
                 while self._wait_for_jobs():
                     self._work_until_idle()
@@ -110,14 +111,21 @@ class Worker:
             warnings.warn(f"The engine's idle work failed, which may cost speed: {error}", RuntimeWarning, stacklevel=1)
 
     def _is_wanted(self) -> bool:
-        return not self._is_idle or self._is_closed
+        """Another engine's work would spoil the timings that idle work makes."""
+        return not self._is_idle or self._is_closed or self.loop.scheduler.has_busy_neighbour
+
+    def _step(self) -> bool:
+        if self.loop.scheduler.is_held_up():
+            time.sleep(HELD_UP_SECONDS)
+            return True
+        return self.loop.step()
 
     def _work_until_idle(self) -> None:
         scheduler = self.loop.scheduler
         next_memory_check = time.monotonic() + MEMORY_CHECK_SECONDS
         try:
             with spared_only_if(scheduler.can_spare):
-                while not self._is_closed and self.loop.step():
+                while not self._is_closed and self._step():
                     if time.monotonic() >= next_memory_check:
                         scheduler.relieve_memory_pressure()
                         next_memory_check = time.monotonic() + MEMORY_CHECK_SECONDS
@@ -127,7 +135,8 @@ class Worker:
 
 
 @contextlib.contextmanager
-def _reused_cpu_stream() -> Iterator[None]:
+def reused_cpu_stream() -> Iterator[None]:
+    """Wraps the whole life of a thread that uses MLX."""
     try:
         stream = _idle_streams.get_nowait()
     except queue.Empty:

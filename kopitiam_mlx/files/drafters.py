@@ -32,3 +32,8 @@ def drafter_kind(file: ModelFile) -> DrafterKind | None:
     has_draft_layer = any(name.endswith(".nextn.eh_proj.weight") for name in file.tensors)
     has_first_layer = any(name.startswith("blk.0.") for name in file.tensors)
     return DrafterKind.DRAFT_LAYER if has_draft_layer and not has_first_layer else None
+
+
+def is_companion(file: ModelFile) -> bool:
+    """Whether a file is only a drafter, a projector or a vocabulary."""
+    return bool(drafter_kind(file)) or file.architecture == "clip" or not file.tensors

@@ -47,12 +47,12 @@ def local_models() -> list[LocalModel]:
         *(model for folder in _lm_studio_folders() for model in _in_lm_studio(folder)),
         *(model for store in ollama_store.store_folders() for model in _in_ollama(store)),
     ]
-    return _with_distinct_names(found)
+    return with_distinct_names(found)
 
 
 def models_in(folder: Path) -> list[LocalModel]:
     """The models in a folder and in those inside it. No two share a name."""
-    return _with_distinct_names([*_in_folder(folder, Origin.FOLDER), *_in_ollama(folder)])
+    return with_distinct_names([*_in_folder(folder, Origin.FOLDER), *_in_ollama(folder)])
 
 
 def gguf_files(folder: Path, depth: int = MOST_FOLDER_DEPTH) -> list[str]:
@@ -126,7 +126,7 @@ def _published_name(path: str) -> str:
     return f"{owner}/{stem}" if first_word.lower() in stem.lower() else f"{owner}/{repo}/{stem}"
 
 
-def _with_distinct_names(models: Iterable[LocalModel]) -> list[LocalModel]:
+def with_distinct_names(models: Iterable[LocalModel]) -> list[LocalModel]:
     """A file that is reached twice under one name is listed once. Of different files, the later ones get a number."""
     files: dict[str, list[str]] = collections.defaultdict(list)
     distinct = []

@@ -7,7 +7,7 @@ from gguf import LlamaFileType
 
 from ..backends import get_backend
 from ..errors import KopitiamError
-from ..files.drafters import drafter_kind
+from ..files.drafters import is_companion
 from ..files.library import LocalModel
 from ..files.model import ModelFile, open_model, type_name
 from .describing.description import describe
@@ -39,7 +39,7 @@ def listed(model: LocalModel, usable_memory: int) -> ListedModel | None:
     line = ListedModel(model.name, str(model.path), model.origin.value)
     try:
         file = open_model(model.path)
-        if drafter_kind(file) or file.architecture == "clip" or not file.tensors:
+        if is_companion(file):
             return None
         line.bytes = sum(shard.size for shard in {tensor.file for tensor in file.tensors.values()})
         line.quantization = _quantization_of(file)

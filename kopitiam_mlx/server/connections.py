@@ -4,6 +4,8 @@ import asyncio
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from .failures import log
+
 IDLE_SECONDS = 75  # A request's headers must be whole this long after the connection opens, or its last answer ends.
 
 
@@ -23,6 +25,10 @@ class TimedProtocol(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._stop_idle_timer()
+
+    def send_400_response(self, msg: str) -> None:
+        log.info("refused with 400: the request isn't valid HTTP, as when a client tries https")
+        super().send_400_response(msg)
 
     def _start_idle_timer(self) -> None:
         self._stop_idle_timer()

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..engine.reply import Reply
+from ..support.text import printable
 from .answers import ApiAnswer, JsonObject
 from .exchange import Exchange, Service
 from .failures import Refusal, json_response, log
@@ -28,9 +29,11 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(self._service, Request(scope, receive))
-        if scope["method"] != "POST":  # It gives the model no work, so it is neither queued nor logged.
+        if scope["method"] != "POST":  # It gives no model any work, so it isn't queued.
             with contextlib.closing(exchange):
-                await self._respond(exchange, send)
+                status = await self._respond(exchange, send)
+            if exchange.refusal:
+                self._log(exchange, status)
             return
         self._service.free_slots -= 1
         try:
@@ -45,7 +48,7 @@ class Endpoint:
                 raise Refusal(503, "the server's queue is full; try again soon")
             await exchange.read()
         except Exception as error:
-            await _refuse(exchange, error, send)
+            self._log(exchange, await _refuse(exchange, error, send))
             return
 
         watcher = asyncio.create_task(exchange.cancel_on_hang_up())
@@ -55,7 +58,13 @@ class Endpoint:
         finally:
             exchange.cancel()
             watcher.cancel()
-            log.info("%s %d%s", self._path, status, _token_counts(exchange.replies))
+            self._log(exchange, status)
+
+    def _log(self, exchange: Exchange, status: int) -> None:
+        names_model = exchange.has_model and len(self._service.pool.models) > 1
+        model = f" from {printable(exchange.model.name)}" if names_model else ""
+        cause = f": {exchange.refusal.cause}" if exchange.refusal else ""
+        log.info("%s %d%s%s%s", self._path, status, model, cause, _token_counts(exchange.replies))
 
     async def _respond(self, exchange: Exchange, send: Send) -> int:
         """Run the handler, send its result or its error, and return the status to log."""
@@ -79,7 +88,7 @@ async def _whole_response(exchange: Exchange, result: HandlerResult) -> Response
 
 
 async def _refuse(exchange: Exchange, error: Exception, send: Send) -> int:
-    refusal = Refusal.of(error)
+    refusal = exchange.refusal = Refusal.of(error)
     await _send(exchange, refusal.response(), send)
     return refusal.status
 

@@ -17,7 +17,7 @@ from ..errors import InputError
 from .answers import ApiAnswer
 from .bodies import BodyLimits, BodyMeter
 from .failures import CLIENT_HUNG_UP, Refusal
-from .pool import Lease, ModelPool
+from .pool import POLL_SECONDS, Lease, ModelPool
 from .served import ServedModel, choices, named
 from .store import STORE_BYTES, ResponseStore
 
@@ -56,6 +56,7 @@ class Exchange:
         self.is_cancelled = False
         self.news = asyncio.Event()  # It is set when a reply ends, or when one that is awaited gets a piece.
         self._executor = service.small_request_threads
+        self.refusal: Refusal | None = None  # the error that the client got, for the log
         self._lease: Lease | None = None
 
     def find_model(self, name: object, *, strictly: bool = False) -> ServedModel:
@@ -64,7 +65,7 @@ class Exchange:
         if len(models) == 1 and not (strictly and name):
             return models[0]
         if not name or not isinstance(name, str):
-            raise Refusal(400, f"the request must name its model; {choices(models)}")
+            raise Refusal(400, f"the request must name its model; {choices(models)}", cause="no model is named")
         return named(name, models)
 
     async def use_model(self, model: ServedModel | None = None) -> None:
@@ -79,6 +80,16 @@ class Exchange:
                 raise Refusal(CLIENT_HUNG_UP, "the client hung up")
             await self.news.wait()
             self.news.clear()
+
+    @property
+    def has_model(self) -> bool:
+        return self._lease is not None
+
+    async def wait_for_start(self) -> None:
+        """Wait until an only model has loaded, for a route that tells of it without using it."""
+        pool = self.service.pool
+        while pool.is_starting and not pool.is_closed:
+            await asyncio.sleep(POLL_SECONDS)
 
     @property
     def model(self) -> ServedModel:

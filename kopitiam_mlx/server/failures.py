@@ -7,12 +7,15 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from ..engine.sharing_scheduler import NoRoomError
 from ..engine.worker import ClosedError
 from ..errors import ContextError, InputError, KopitiamError
 from ..support.text import printable
+from .causes import cause_of
 
 log = logging.getLogger("kopitiam_mlx.server")
 CLIENT_HUNG_UP = 499  # nginx's status for it
+LONGEST_CAUSE = 300
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -24,12 +27,16 @@ _ERROR_TYPES = {
 
 
 class Refusal(Exception):
-    """An error as the client gets it. `code` is one of OpenAI's error codes."""
+    """An error as the client gets it. `code` is one of OpenAI's error codes.
 
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+    The log gets `cause`, which must be given if the message quotes the request.
+    """
+
+    def __init__(self, status: int, message: str, code: str | None = None, cause: str | None = None) -> None:
         self.status = status
         self.message = message.encode(errors="replace").decode()  # A lone surrogate couldn't be sent.
         self.code = code
+        self.cause = printable(cause or message)[:LONGEST_CAUSE]
 
     @classmethod
     def of(cls, error: BaseException) -> "Refusal":
@@ -40,18 +47,18 @@ class Refusal(Exception):
             case ContextError():
                 # Claude Code looks for these words, and then shortens its chat.
                 message = f"prompt is too long: {error.tokens} tokens > {error.most_tokens} maximum ({error})"
-                return cls(400, message, code="context_length_exceeded")
+                return cls(400, message, code="context_length_exceeded", cause=cause_of(error))
             case RecursionError():
                 return cls(400, "the request is nested too deeply")
             case InputError():
-                return cls(400, str(error))
-            case ClosedError():
+                return cls(400, str(error), cause=cause_of(error))
+            case ClosedError() | NoRoomError():
                 return cls(503, str(error))
             case KopitiamError():
-                return cls(500, str(error))
+                return cls(500, str(error), cause=cause_of(error))
         # Its message may quote the request, so only its type and traceback are logged.
         log.error("%s in\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
-        return cls(500, f"{type(error).__name__}: {printable(error)[:300]}")
+        return cls(500, f"{type(error).__name__}: {printable(error)[:300]}", cause=type(error).__name__)
 
     @property
     def body(self) -> dict[str, Any]:

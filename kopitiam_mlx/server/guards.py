@@ -1,7 +1,9 @@
 """Access control: which web origins, host names and API keys the server accepts."""
 
+import base64
 import hmac
 import ipaddress
+import shlex
 from collections.abc import Collection
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -9,9 +11,12 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..support.text import printable
 from .failures import Refusal, log
 
 PUBLIC_PATHS = ("/health", "/v1/health")  # They need no API key.
+PAGE_PATHS = ("/", "/v1")  # A browser asks its user for the key, as a password.
+_LONGEST_QUOTE = 100
 
 
 class Access(NamedTuple):
@@ -54,14 +59,19 @@ class Guard:
         refusal = self._refusal(scope)
         if refusal is None:
             await self._app(scope, receive, send)
-        else:
-            log.info("refused with %d: %s", refusal.status, refusal.message)
-            await refusal.response()(scope, receive, send)
+            return
+        log.info("refused with %d: %s", refusal.status, refusal.cause)
+        response = refusal.response()
+        if refusal.status == 401 and scope["path"] in PAGE_PATHS:
+            response.headers["WWW-Authenticate"] = 'Basic realm="The password is the API key", charset="UTF-8"'
+        await response(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Refusal | None:
         headers = Headers(scope=scope)
         if not self._allows_origin(headers):
-            return Refusal(403, "this web origin isn't allowed; see --allow-origin")
+            origin = shlex.quote(printable(headers["origin"][:_LONGEST_QUOTE]))
+            advice = f"if you trust it, start the server with --allow-origin {origin}"
+            return Refusal(403, f"the web origin {origin} isn't allowed; {advice}")
         if not self._allows_host(headers):
             return Refusal(403, "this host name isn't allowed; see --allow-host")
         if not self._is_authorized(scope, headers):
@@ -88,6 +98,15 @@ class Guard:
         anthropic_key = headers.get("x-api-key", "")
         _, _, bearer_token = headers.get("authorization", "").partition(" ")
         # Starlette decodes headers as Latin-1, so encoding them so gives back the client's bytes.
-        return any(
-            hmac.compare_digest(key.encode("latin-1"), api_key.encode()) for key in (anthropic_key, bearer_token)
-        )
+        keys = [anthropic_key.encode("latin-1"), bearer_token.encode("latin-1")]
+        if scope["path"] in PAGE_PATHS:
+            keys.append(_password_in(bearer_token))
+        return any(hmac.compare_digest(key, api_key.encode()) for key in keys)
+
+
+def _password_in(credentials: str) -> bytes:
+    """The password of HTTP's Basic scheme, which follows the user's name and a colon."""
+    try:
+        return base64.b64decode(credentials).partition(b":")[2]
+    except ValueError:
+        return b""

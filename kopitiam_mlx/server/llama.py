@@ -3,12 +3,15 @@
 from typing import Annotated
 
 from msgspec import Meta, Struct, structs
+from starlette.responses import Response
 
 from .. import __version__
 from ..engine.codec import Codec
+from ..engine.engine import Engine
 from ..engine.options import checked, options_from
 from .answers import JsonObject
 from .exchange import Exchange
+from .failures import Refusal
 
 LONGEST_INPUT = 1 << 21  # in characters or tokens
 
@@ -28,8 +31,13 @@ class DetokenizeBody(Struct):
     tokens: Annotated[list[int], Meta(max_length=LONGEST_INPUT)] = []
 
 
-async def health(exchange: Exchange) -> JsonObject:
-    """Handle `GET /health`. The server answers only once its model is loaded, so this always succeeds."""
+async def health(exchange: Exchange) -> JsonObject | Response:
+    """Handle `GET /health`. Clients poll it, so its 503 is returned and not raised, which keeps it out of the log."""
+    pool = exchange.service.pool
+    if pool.is_closed:
+        return Refusal(503, "the server is stopping").response()
+    if pool.is_starting:
+        return Refusal(503, "the model is loading").response()
     return {"status": "ok"}
 
 
@@ -65,13 +73,32 @@ async def detokenize(exchange: Exchange) -> JsonObject:
 
 
 async def props(exchange: Exchange) -> JsonObject:
-    """Handle `GET /props`, which gives the server's settings and the model's template."""
-    await exchange.use_model()
-    engine = exchange.engine
+    """Handle `GET /props`, which gives a model's settings and template. Of several models, `?model=` names one.
+
+    It loads nothing, since any web page can make a browser send a GET. So a model that isn't loaded has fewer fields.
+    """
+    await exchange.wait_for_start()
+    about_server = {"build_info": f"kopitiam-mlx {__version__}"}
+    name = exchange.request.query_params.get("model")
+    if not name and len(exchange.service.pool.models) > 1:
+        return about_server | {"role": "router"}
+    model = exchange.find_model(name)
+    engine = model.engine
+    about_model = {
+        "default_generation_settings": {"n_ctx": model.context},
+        "model_alias": model.name,
+        "model_path": model.name,  # The real path is private.
+        "modalities": {"vision": model.has_vision, "audio": False},
+        "is_sleeping": engine is None,
+    }
+    return about_server | about_model | (_engine_props(engine) if engine else {})
+
+
+def _engine_props(engine: Engine) -> JsonObject:
     template = engine.preparer.prompter.templates["default"]
     defaults = options_from(engine.defaults)
     under_llama_names = {
-        "n_predict": -1,
+        "n_predict": defaults.max_tokens,
         "repeat_penalty": defaults.repetition_penalty,
         "repeat_last_n": defaults.repetition_context_size,
     }
@@ -79,10 +106,6 @@ async def props(exchange: Exchange) -> JsonObject:
     return {
         "default_generation_settings": {"n_ctx": engine.context, "params": params},
         "total_slots": engine.parallel,
-        "model_alias": exchange.model.name,
-        "model_path": exchange.model.name,  # The real path is private.
-        "modalities": {"vision": engine.has_vision, "audio": False},
         "chat_template": template.source,
         **template.tokens,
-        "build_info": f"kopitiam-mlx {__version__}",
     }

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from starlette.responses import Response
 
 from ..engine.engine import Engine
+from ..support.text import printable
 from .exchange import Exchange
 
 _PREFIX = "llamacpp:"
@@ -14,41 +15,47 @@ class _Metric(NamedTuple):
     name: str
     meaning: str
     value: float
+    labels: tuple[str, ...] = ()
 
 
 async def metrics(exchange: Exchange) -> Response:
-    """Handle `GET /metrics`."""
-    await exchange.use_model()
-    engine = exchange.engine
-    lines = [
-        *_metric_lines(_counters(engine), kind="counter"),
-        *_metric_lines(_gauges(engine), kind="gauge"),
-        *_accepted_draft_lines(engine),
-    ]
-    return Response("".join(f"{line}\n" for line in lines), media_type="text/plain; version=0.0.4")
+    """Handle `GET /metrics`. Several models are told apart by a label, unless `?model=` names one."""
+    await exchange.wait_for_start()
+    name = exchange.request.query_params.get("model")
+    models = [exchange.find_model(name)] if name else exchange.service.pool.models
+    families: dict[str, list[str]] = {}  # Prometheus wants all the lines of a metric together.
+    for model in models:
+        model_labels = [_label("model", model.name)] if len(models) > 1 else []
+        for kind, measured in _metrics_by_kind(model.engine).items():
+            for metric in measured:
+                labels = ",".join([*model_labels, *metric.labels])
+                series = f"{metric.name}{{{labels}}}" if labels else metric.name
+                families.setdefault(metric.name, _heading(metric, kind)).append(f"{_PREFIX}{series} {metric.value}")
+    text = "".join(f"{line}\n" for lines in families.values() for line in lines)
+    return Response(text, media_type="text/plain; version=0.0.4")
 
 
-def _metric_lines(metrics: list[_Metric], kind: str) -> list[str]:
-    lines = []
-    for metric in metrics:
-        lines += _heading(metric.name, metric.meaning, kind)
-        lines.append(f"{_PREFIX}{metric.name} {metric.value}")
-    return lines
+def _metrics_by_kind(engine: Engine | None) -> dict[str, list[_Metric]]:
+    is_loaded = _Metric("model_loaded", "1 if the model is in memory.", int(engine is not None))
+    if engine is None:
+        return {"gauge": [is_loaded]}
+    return {"counter": [*_counters(engine), *_accepted_drafts(engine)], "gauge": [*_gauges(engine), is_loaded]}
 
 
-def _accepted_draft_lines(engine: Engine) -> list[str]:
+def _label(name: str, value: object) -> str:
+    escaped = printable(value).replace("\\", "\\\\").replace('"', '\\"')
+    return f'{name}="{escaped}"'
+
+
+def _heading(metric: _Metric, kind: str) -> list[str]:
+    return [f"# HELP {_PREFIX}{metric.name} {metric.meaning}", f"# TYPE {_PREFIX}{metric.name} {kind}"]
+
+
+def _accepted_drafts(engine: Engine) -> list[_Metric]:
     by_position = engine.metrics.accepted_by_position.copy()  # The engine's thread may be adding to it.
-    if not by_position:
-        return []
     name = "spec_decode_num_accepted_tokens_per_pos_total"
-    lines = _heading(name, "Accepted drafts, by their place among those of their step.", "counter")
-    for position, count in sorted(by_position.items()):
-        lines.append(f'{_PREFIX}{name}{{position="{position}"}} {count}')
-    return lines
-
-
-def _heading(name: str, meaning: str, kind: str) -> list[str]:
-    return [f"# HELP {_PREFIX}{name} {meaning}", f"# TYPE {_PREFIX}{name} {kind}"]
+    meaning = "Accepted drafts, by their place among those of their step."
+    return [_Metric(name, meaning, by_position[place], (_label("position", place),)) for place in sorted(by_position)]
 
 
 def _counters(engine: Engine) -> list[_Metric]:

@@ -170,6 +170,7 @@ async def models(exchange: Exchange) -> JsonObject:
 
     OpenAI and Anthropic have the same routes, so the answer has the fields of both.
     """
+    await exchange.wait_for_start()
     service = exchange.service
     if name := exchange.request.path_params.get("name"):
         return _model_entry(exchange.find_model(name), service.created)

@@ -1,13 +1,17 @@
 """The models that a server offers, and which of them a request's name stands for."""
 
 import enum
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..engine.engine import Engine
-from .failures import Refusal
+from ..errors import KopitiamError
+from ..support.text import printable
+from .failures import Refusal, log
 
+_UNKNOWN = "no model has that name"
 _DEFAULT_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out.
 
 
@@ -40,15 +44,44 @@ class ServedModel:
     def names(self) -> list[str]:
         return [self.name, *self.other_names]
 
+    def answers_to(self, name: str) -> bool:
+        """Whether this is one of its names, in any case, with or without `:latest`."""
+        return _plain(name) in map(_plain, self.names)
+
+    def rename(self, name: str) -> None:
+        """Go by this name from now on, and still answer to the earlier ones."""
+        self.other_names = [other for other in self.names if other != name]
+        self.name = name
+
+    def note_loaded(self, engine: Engine) -> None:
+        """Take a running engine, and the facts that only it knows."""
+        self.context = engine.context
+        self.has_vision = engine.has_vision
+        self.memory_bytes = engine.budget.weight_bytes
+        self.last_used = time.monotonic()
+        self.failure = ""
+        self.engine = engine
+        self.state = ModelState.LOADED
+
+    def note_failure(self, error: Exception) -> None:
+        """Log why it can't be loaded, and keep that for clients, without its folder."""
+        reason = str(error) if isinstance(error, KopitiamError) else f"{type(error).__name__}: {error}"
+        log.info("%s can't be loaded: %s", printable(self.name), printable(reason))
+        reason = reason.removeprefix(f"{self.path}: ").replace(str(self.path), self.name)
+        for folder in (self.path.absolute().parent, self.path.resolve().parent):
+            reason = reason.replace(f"{folder}/", "")
+        self.failure = reason
+        self.state = ModelState.FAILED
+
 
 def named(name: str, models: Sequence[ServedModel]) -> ServedModel:
     """The model with this name, in any case, with or without `:latest`, or else without its owner."""
-    wanted = _plain(name)
-    exact = [model for model in models if wanted in map(_plain, model.names)]
-    without_owner = [model for model in models if any(_plain(each).endswith(f"/{wanted}") for each in model.names)]
+    ending = f"/{_plain(name)}"
+    exact = [model for model in models if model.answers_to(name)]
+    without_owner = [model for model in models if any(_plain(each).endswith(ending) for each in model.names)]
     matches = exact or without_owner
     if len(matches) != 1:
-        raise Refusal(404, f"no model has that name; {choices(models)}", code="model_not_found")
+        raise Refusal(404, f"{_UNKNOWN}; {choices(models)}", code="model_not_found", cause=_UNKNOWN)
     return matches[0]
 
 

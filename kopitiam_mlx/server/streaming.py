@@ -43,7 +43,7 @@ async def stream(exchange: Exchange, answer: ApiAnswer, send: Send) -> int:
         return CLIENT_HUNG_UP
     except Exception as error:
         answer.abandon()
-        refusal = Refusal.of(error)
+        refusal = exchange.refusal = Refusal.of(error)
         await send({"type": "http.response.body", "body": answer.failure(refusal)})
         return refusal.status
     status = 200

@@ -14,6 +14,7 @@ from ..engine.reply import Reply
 from ..engine.requests import Request
 from ..errors import ContextError, InputError
 from .exchange import Exchange
+from .failures import Refusal
 
 MOST_BIASED_CHARACTERS = 1 << 16  # in all the texts of a `logit_bias`
 _RANDOM_SEED = 2**32 - 1  # It is llama-server's other spelling of -1.
@@ -129,7 +130,7 @@ def refuse_unsupported(exchange: Exchange, unsupported: HarmlessValues) -> None:
     body = exchange.body
     for name, harmless in unsupported.items():
         if body.get(name) is not None and body[name] not in harmless:
-            raise InputError(f"{name} isn't supported")
+            raise Refusal(400, f"{name} isn't supported")
 
 
 def _biases_by_id(biases: Any, codec: Codec) -> Any:

@@ -1,5 +1,6 @@
 """Servers for the tests, their clients, and the requests and scripted replies that several test files use."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -15,6 +16,8 @@ import openai
 import pytest
 
 import kopitiam_mlx as km
+from kopitiam_mlx.cli import serve
+from kopitiam_mlx.cli.served_models import CommandLoader, served_models
 from kopitiam_mlx.server.app import Server, application, listen
 from kopitiam_mlx.server.exchange import Service
 from kopitiam_mlx.server.guards import Access
@@ -53,6 +56,15 @@ class Clients:
         """The engine of our server's first model."""
         return self.service.pool.models[0].engine
 
+    def model(self, name):
+        """One of our server's models."""
+        (model,) = [model for model in self.service.pool.models if model.name == name]
+        return model
+
+    def states(self):
+        """The state of each model, as a client sees it."""
+        return {model["id"]: model["status"]["value"] for model in self.http.get("/v1/models").json()["data"]}
+
     def chat(self, messages=HELLO, **options):
         """A greedy chat completion. A string is one message from the user."""
         if isinstance(messages, str):
@@ -68,8 +80,28 @@ def our_server(stack, path, backend="cpu", access=None, parallel=32, **settings)
     """Serve a model from a thread until the ExitStack closes, and return its clients."""
     model, tokenizer = km.load(path, dtype="float32", backend=backend)
     engine = stack.enter_context(km.Engine(model, tokenizer, parallel=parallel))
+    return _serving(stack, Service(ModelPool.of_engine(engine, path.stem), parallel=parallel, **settings), access)
+
+
+def pooled_server(stack, *words, access=None, wrap_start=None):
+    """The same for `serve`'s arguments. `wrap_start` gets the function that loads a model, and gives another."""
+    parser = argparse.ArgumentParser()
+    serve.add_arguments(parser)
+    arguments = parser.parse_args(["--backend=cpu", "--dtype=float32", *map(str, words)])
+    models = served_models(arguments)
+    loader = CommandLoader(arguments, models)
+    loader.survey_all()
+    if wrap_start:
+        loader.start = wrap_start(loader.start)
+    pool = ModelPool(models, loader, arguments.idle_unload)
+    pool.start(lambda error: None)
+    clients = _serving(stack, Service(pool), access)
+    stack.callback(pool.close)
+    return clients
+
+
+def _serving(stack, service, access):
     listener = stack.enter_context(listen("127.0.0.1", 0))
-    service = Service(ModelPool.of_engine(engine, path.stem), parallel=parallel, **settings)
     server = Server(application(service, access or Access()))
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
@@ -99,6 +131,22 @@ def llama_server(stack, path, *options):
                 return clients
         time.sleep(0.05)
     raise RuntimeError("llama-server didn't start")
+
+
+class HeldLoads:
+    """A `wrap_start` that notes each load, and lets it go on only while `may_load` is set."""
+
+    def __init__(self):
+        self.names = []
+        self.may_load = threading.Event()
+
+    def __call__(self, start):
+        def held_start(model, share):
+            self.names.append(model.name)
+            assert self.may_load.wait(60)
+            return start(model, share)
+
+        return held_start
 
 
 def last_prompt(server, monkeypatch):

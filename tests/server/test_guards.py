@@ -305,7 +305,7 @@ def test_the_command_logs_no_request_bytes_and_ctrl_c_ends_it_in_mid_reply(tmp_p
             while not (address := re.search(r"http://127\.0\.0\.1:(\d+)", log)):
                 log += next(process.stderr)
             assert re.search(r"With --cache-type q8_0, a context of \d{3},\d{3} tokens would fit", log)
-            assert re.search(r"ChatML.*\nA context of 2\d\d,\d{3} tokens fits", log)
+            assert re.search(r"ChatML.*\n.* A context of 2\d\d,\d{3} tokens fits", log)
             for path, body in (
                 (CHAT, b"{\x1b[31mSECRET"),
                 ("/SECRET%1b", b""),
