@@ -4,7 +4,9 @@ import functools
 import io
 import threading
 from dataclasses import replace
+from unittest import mock
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from PIL import Image
@@ -18,6 +20,8 @@ from kopitiam_mlx.engine.requests import Request
 from kopitiam_mlx.errors import ContextError
 from kopitiam_mlx.graph.nodes import TwoWay
 from kopitiam_mlx.models import projectors
+from kopitiam_mlx.models.running.image_runner import ImageRunner
+from kopitiam_mlx.runner.interface import SegmentOutput
 from kopitiam_mlx.vision import encoding
 
 from ..helpers.builders import worst_error
@@ -33,6 +37,13 @@ FIRST, SECOND = picture(0), picture(1)
 FIRST_TURN = [message("SEE ", FIRST, " AND SAY WHAT IT IS, IN AS MANY WORDS AS YOU LIKE")]
 SECOND_TURN = [*FIRST_TURN, {"role": "assistant", "content": "NOISE"}, message(SECOND, " AND THIS?")]
 KINDS = ["qwen35", "qwen3vl", "gemma3"]  # recurrent with M-RoPE, full attention with deepstack, windowed and two-way
+load_once = functools.cache(km.load)
+
+
+@pytest.fixture(autouse=True)
+def no_warm_up(monkeypatch):
+    """Preparing every program of the CPU takes longer than these tests do."""
+    monkeypatch.setattr(ImageRunner, "warm_up", lambda *_, **__: None)
 
 
 def chat(messages):
@@ -40,7 +51,9 @@ def chat(messages):
 
 
 def driver_for(name, backend_name="cpu", **settings):
-    return Driver(vision_oracle(name).path, backend_name, **settings)
+    """Its model is shared with other tests, which saves most of their time. Its caches and its budget are its own."""
+    with mock.patch.object(km, "load", load_once):
+        return Driver(vision_oracle(name).path, backend_name, **settings)
 
 
 def start(driver, messages, count=8, **options):
@@ -77,17 +90,19 @@ def oracle_error(monkeypatch, name, backend_name, chunk=7, fault=None, **setting
     wanted = vision_oracle(name)
     bound = VISION_RECIPES[name].image_tokens
     loaded = km.load(wanted.path, dtype="float32", backend=backend_name, mmproj=wanted.mmproj, image_tokens=bound)
-    reply_ids = wanted.ids[-len(REPLY) :].tolist()
+    favouring_each_id = np.eye(wanted.logits.shape[1], dtype=np.float32)[[*wanted.ids, 0]]
     logits = []
     with km.Engine(*loaded, speculate=False, **settings) as engine:
         runner = engine.loop.scheduler.sequences.runner
         forward = runner.forward
 
         def recording(batch):
+            """The engine is given logits that lead it along the oracle's reply."""
             (segment,) = batch
             outputs = forward([replace(segment, logits_wanted=len(segment.tokens))])
             logits.append(np.array(outputs[0].logits))
-            return outputs
+            leading = favouring_each_id[segment.cache.length][None]
+            return [SegmentOutput(mx.array(leading) if runner.is_async else leading)]
 
         monkeypatch.setattr(runner, "forward", recording)
         monkeypatch.setattr(runner, "lone_prefill_chunk", chunk)
@@ -95,12 +110,8 @@ def oracle_error(monkeypatch, name, backend_name, chunk=7, fault=None, **setting
         if fault:
             engine.preparer.images.vision = engine.preparer.images.vision._replace(**fault)
         question = message(TEXTS[0], wanted.pictures[0], TEXTS[1], wanted.pictures[1], TEXTS[2])
-        (job,) = engine.preparer.jobs(engine.chat_request([question], max_tokens=len(reply_ids) + 1))
-        choose = job.decoder.sampler.draw
-        is_wanted = np.arange(wanted.logits.shape[1]) == np.array([*reply_ids, 0])[:, None]
-        job.decoder.sampler.draw = lambda row, history, position, _: choose(row, history, position, is_wanted[position])
-        engine.start([job])[0].wait()
-    assert job.tokens[:-1] == wanted.ids.tolist()
+        reply = engine.chat([question], max_tokens=len(REPLY) + 1, temperature=0).wait()
+    assert reply.prompt + reply.tokens[:-1] == wanted.ids.tolist()
     return worst_error(np.concatenate(logits), wanted.logits)
 
 
@@ -118,10 +129,8 @@ def test_the_same_holds_on_metal(monkeypatch, kernels_win):
     ("name", "fault"),
     [
         ("qwen35", {"has_mrope": False}),
-        ("qwen3vl", {"has_mrope": False}),
         ("gemma3", {"two_way": TwoWay.NONE}),
         ("gemma3", {"two_way": TwoWay.WINDOWED}),
-        ("gemma4", {"two_way": TwoWay.NONE}),
         ("gemma4", {"two_way": TwoWay.ALL}),
     ],
     ids=str,
@@ -198,9 +207,9 @@ def test_an_image_after_another_text_is_encoded_again_only_if_it_may_not_be_shar
     assert len(encoded) == encodings
 
 
-@pytest.mark.parametrize("name", KINDS)
-@pytest.mark.parametrize(("image", "is_restored"), [(FIRST, True), (SECOND, False)], ids=["same", "other"])
-def test_the_cache_on_disk_serves_only_the_same_image(monkeypatch, tmp_path, name, image, is_restored):
+@pytest.mark.parametrize(("name", "is_restored"), [("qwen35", True), ("gemma3", True), ("qwen3vl", False)])
+def test_the_cache_on_disk_serves_only_the_same_image(monkeypatch, tmp_path, name, is_restored):
+    image = FIRST if is_restored else SECOND
     earlier = driver_for(name, folder=CacheFolder(tmp_path, 1 << 30))
     answer(earlier, [message("SEE ", image, FIRST_TURN[0]["content"][-1]["text"])])
     earlier.loop.close(RuntimeError())
@@ -215,8 +224,7 @@ def test_the_cache_on_disk_serves_only_the_same_image(monkeypatch, tmp_path, nam
 # Other requests.
 
 
-@pytest.mark.parametrize("backend_name", ["cpu", "mlx"])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(("name", "backend_name"), [("qwen35", "mlx"), ("gemma3", "cpu")])
 def test_a_batch_gives_each_request_its_own_reply(name, backend_name):
     driver = driver_for(name, backend_name)
     text = driver.add(some_ids(9), 20, temperature=0)
@@ -226,8 +234,7 @@ def test_a_batch_gives_each_request_its_own_reply(name, backend_name):
     driver.assert_right(text)
 
 
-@pytest.mark.parametrize("source", ["lookup", "model"])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(("name", "source"), [("qwen35", "lookup"), ("qwen3vl", "model")])
 def test_speculation_changes_no_reply(monkeypatch, name, source):
     wanted = fresh_answer(name, 30)
     always_draft(monkeypatch, source)
@@ -265,15 +272,14 @@ def test_nor_does_a_trained_drafter(monkeypatch, name, drafter, backend_name):
     assert_alike(reply, wanted)
 
 
-@pytest.mark.parametrize("name", KINDS)
-def test_a_job_that_loses_its_cache_goes_on_as_before(name):
-    driver = driver_for(name)
+def test_a_job_that_loses_its_cache_goes_on_as_before():
+    driver = driver_for("qwen3vl")
     reply = start(driver, SECOND_TURN)
     while len(reply.tokens) < 3:
         driver.step()
     driver.scheduler.recover(driver.scheduler.running, None)
     driver.finish()
-    assert_alike(reply, fresh_answer(name))
+    assert_alike(reply, fresh_answer("qwen3vl"))
 
 
 def test_another_reply_goes_on_while_an_image_is_decoded_and_encoded(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from kopitiam_mlx.server import bodies
 
 from ..helpers.seeing import data_url, encoded_picture, picture
-from ..helpers.servers import CHAT, last_prompt, our_server
+from ..helpers.servers import CHAT, last_prompt, our_server, wait_until
 from ..helpers.vision_oracle import vision_oracle
 
 PICTURE = picture(0)
@@ -130,6 +130,8 @@ def test_nothing_else_may(server, small_limit):
 
 
 def test_large_bodies_share_one_allowance_and_give_it_back(server, small_limit, monkeypatch):
-    monkeypatch.setattr(server.service.body_limits, "free_extra_bytes", 400_000)
+    limits = server.service.body_limits
+    wait_until(lambda: limits.free_extra_bytes == bodies.MOST_EXTRA_BYTES)  # A share comes back after its answer.
+    monkeypatch.setattr(limits, "free_extra_bytes", 400_000)
     assert post(server, CHAT, LARGE * 2).status_code == 503
     assert [post(server, CHAT, LARGE).status_code for _ in range(2)] == [200, 200]
