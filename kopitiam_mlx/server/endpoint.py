@@ -9,10 +9,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..engine.reply import Reply
-from ..support.text import printable
 from .answers import ApiAnswer, JsonObject
 from .exchange import Exchange, Service
 from .failures import Refusal, json_response, log
+from .prefill_log import log_prefills
 from .streaming import stream
 
 HandlerResult = ApiAnswer | Response | JsonObject
@@ -52,19 +52,19 @@ class Endpoint:
             return
 
         watcher = asyncio.create_task(exchange.cancel_on_hang_up())
+        reporter = asyncio.create_task(log_prefills(exchange, self._path))
         status = 200
         try:
             status = await self._respond(exchange, send)
         finally:
             exchange.cancel()
             watcher.cancel()
+            reporter.cancel()
             self._log(exchange, status)
 
     def _log(self, exchange: Exchange, status: int) -> None:
-        names_model = exchange.has_model and len(self._service.pool.models) > 1
-        model = f" from {printable(exchange.model.name)}" if names_model else ""
         cause = f": {exchange.refusal.cause}" if exchange.refusal else ""
-        log.info("%s %d%s%s%s", self._path, status, model, cause, _token_counts(exchange.replies))
+        log.info("%s %d%s%s%s", self._path, status, exchange.model_in_log, cause, _token_counts(exchange.replies))
 
     async def _respond(self, exchange: Exchange, send: Send) -> int:
         """Run the handler, send its result or its error, and return the status to log."""

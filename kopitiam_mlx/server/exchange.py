@@ -14,6 +14,7 @@ from ..engine.engine import PARALLEL, Engine
 from ..engine.job import Job
 from ..engine.reply import Reply, listener_that_sets
 from ..errors import InputError
+from ..support.text import printable
 from .answers import ApiAnswer
 from .bodies import BodyLimits, BodyMeter
 from .failures import CLIENT_HUNG_UP, Refusal
@@ -82,8 +83,9 @@ class Exchange:
             self.news.clear()
 
     @property
-    def has_model(self) -> bool:
-        return self._lease is not None
+    def model_in_log(self) -> str:
+        """The words by which the log names its model, if it has one of several."""
+        return f" from {printable(self.model.name)}" if self._lease and len(self.service.pool.models) > 1 else ""
 
     async def wait_for_start(self) -> None:
         """Wait until an only model has loaded, for a route that tells of it without using it."""

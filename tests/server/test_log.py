@@ -1,10 +1,14 @@
 """The log gives each refusal's cause, and nothing of its request's content."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ..helpers.servers import CHAT, HELLO, wait_until
+from kopitiam_mlx.engine.reply import PrefillProgress
+from kopitiam_mlx.server import prefill_log
+
+from ..helpers.servers import CHAT, HELLO, held_jobs, wait_until
 
 SECRET_TOOL = {"tools": [{"function": {"name": "a"}}], "tool_choice": {"function": {"name": "SECRET"}}}
 
@@ -60,3 +64,15 @@ def test_a_refused_origin_is_named_to_the_client_and_in_the_log(counting, logged
     response = counting.http.get("/v1/models", headers={"Origin": "http://app.test:3000"})
     assert "--allow-origin http://app.test:3000" in response.text
     assert "--allow-origin http://app.test:3000" in logged()
+
+
+def test_a_long_prefill_shows_its_progress(counting, logged, monkeypatch):
+    monkeypatch.setattr(prefill_log, "FIRST_SECONDS", 0.01)
+    jobs = held_jobs(counting, monkeypatch)
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(counting.chat)
+        wait_until(lambda: jobs)
+        jobs[0].reply.progress = PrefillProgress(4000, cached=500, done=1500, seconds=2, is_encoding_image=False)
+        line = logged()
+        jobs[0].reply.close("stop")
+    assert line == f"{CHAT}: prefilled 1,500 of 4,000 tokens (37%), 500 tokens/s"
