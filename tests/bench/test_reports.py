@@ -123,7 +123,7 @@ def test_a_stored_report_opens_whole_shows_and_compares(cli, tmp_path, version):
     [
         (lambda text: text[:200], "not valid JSON"),
         (lambda text: "[]", "not a kopitiam-mlx report"),
-        (lambda text: text.replace('"version": 3', '"version": 4'), "version is 4"),
+        (lambda text: text.replace('"version": 4', '"version": 5'), "version is 5"),
         (lambda text: text.replace('"hidden": 1000, ', ""), "missing required field `hidden` - at `$.workloads[0]`"),
         (lambda text: text.replace('"samples": [', '"samples": [NaN, '), "samples[0]"),
         (lambda text: text.replace('"samples": [', '"samples": [0, '), ">= 1e-12"),

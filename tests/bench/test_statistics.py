@@ -1,9 +1,11 @@
 import itertools
+import math
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from kopitiam_mlx.bench.contenders.model_base import CallError
 from kopitiam_mlx.bench.hardware import load
 from kopitiam_mlx.bench.measure import sampling
 from kopitiam_mlx.bench.measure.sampling import Clock, Subject, Timer
@@ -36,13 +38,13 @@ class FakeMachine:
 
         return Subject(run, **options)
 
-    def sample(self, *subjects, precision=0.02, budget=100):
+    def sample(self, *subjects, precision=0.02, budget=100, deadline=math.inf):
         def watch(helpers):
             since = self.time
             return lambda: any(start < self.time and since < end for start, end in self.busy_spans)
 
         clock = Clock(now=lambda: self.time, cpu=lambda: self.cpu_time, sleep=self.sleep, watch=watch)
-        return Timer(precision, budget, clock).sample(subjects)
+        return Timer(precision, budget, clock).sample(subjects, deadline=deadline)
 
 
 def noisy(seconds, noise):
@@ -153,3 +155,42 @@ def test_other_processes_use_of_the_cpu_is_told_from_our_own(monkeypatch):
 def test_a_means_interval_covers_the_truth_about_95_times_in_100():
     means = [statistics.mean(np.random.default_rng(seed).normal(2, 1, 16), np.ones(16)) for seed in range(600)]
     assert 0.93 <= np.mean([estimate.low <= 2 <= estimate.high for estimate in means]) <= 0.97
+
+
+@pytest.mark.parametrize(("deadline", "rounds"), [(0, 3), (45, 5)])
+def test_sampling_stops_at_a_deadline_once_it_has_three_rounds(deadline, rounds):
+    machine = FakeMachine()
+    subject = machine.subject("a", 10.0, warm_seconds=10)
+    machine.sample(subject, deadline=deadline)
+    assert len(subject.samples) == rounds
+
+
+@pytest.mark.parametrize("is_external", [False, True])
+def test_an_external_subjects_own_processes_are_no_disturbance(is_external):
+    machine = FakeMachine()
+
+    def work_in_another_process():
+        machine.busy_spans.append((machine.time + 0.1, machine.time + 0.9))
+        machine.time += 1
+
+    is_busy = machine.sample(machine.subject("a", 1.0), Subject(work_in_another_process, is_external=is_external))
+    assert is_busy != is_external
+
+
+def test_a_busy_machine_is_still_noticed_beside_an_external_subject():
+    machine = FakeMachine()
+    machine.busy_spans.append((0, math.inf))
+    assert machine.sample(machine.subject("a", 1.0), machine.subject("b", 1.0, is_external=True))
+
+
+def test_a_subject_that_fails_is_left_out_and_the_others_go_on():
+    def durations():
+        yield from (1.0, 1.0, 1.0)
+        raise CallError("it broke")
+
+    machine = FakeMachine()
+    steady = machine.subject("a", 1.0)
+    failing = machine.subject("b", durations())
+    machine.sample(steady, failing)
+    assert failing.failure == "it broke"
+    assert len(steady.samples) == sampling.PRECISE_AFTER

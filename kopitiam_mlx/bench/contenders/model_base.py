@@ -7,8 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...errors import KopitiamError
+
 SelfTimedCall = Callable[[], float]  # It does the work once, and returns the seconds that count.
 Extend = Callable[[list[int]], np.ndarray]  # It adds tokens to a sequence, and returns the logits after the last.
+
+
+class CallError(KopitiamError):
+    """A timed call failed. Its contender gets no time in that row, and the run goes on."""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +15,13 @@ from ...models.describing.description import Description
 from ...support.progress import Reporter
 from ..contenders import models
 from ..contenders.llama_peer import LLAMA_SETUPS
-from ..contenders.model_base import ModelContender, SelfTimedCall, TimedWork
-from ..report.records import Entrant, Result, Row, Workload
+from ..contenders.model_base import CallError, ModelContender, SelfTimedCall, TimedWork
+from ..report.records import Entrant, Result, ResultStatus, Row, Workload
 from .fitting import DROPPED
 from .model_reference import LogitsCheck
 from .planning import progress_of_part
 from .results import RowProbes, checked_result
-from .sampling import OnRound, Subject, Timer, result_and_seconds
+from .sampling import NO_REWARM_ABOVE_SECONDS, OnRound, Subject, Timer, result_and_seconds
 
 # One of llama.cpp's set-ups is skipped where a call takes this long, and this many times as long as its best set-up's.
 SKIP_SETUP_ABOVE_SECONDS = 2.0
@@ -96,42 +97,70 @@ class PendingResult(NamedTuple):
 
     result: Result
     prepare: Callable[[], SelfTimedCall]
-    may_be_outrun: bool = True  # whether it is skipped if it is one of llama.cpp's set-ups, and another is far faster
+    needs_warm_up: bool = True  # A call of many requests warms itself up.
+    is_external: bool = False  # These two are as in `Subject`.
+    on_kept: Callable[[], None] = lambda: None
 
 
 def sample_results(
-    pending: Sequence[PendingResult], timer: Timer, on_round: OnRound, probes: Sequence[Subject] = ()
+    pending: Sequence[PendingResult],
+    timer: Timer,
+    on_round: OnRound,
+    probes: Sequence[Subject] = (),
+    deadline: float = math.inf,
 ) -> bool:
-    """Fill in each result's samples, or mark it as skipped. It returns whether the machine was busy."""
-    subjects = _warm_subjects(pending, timer)
-    return timer.sample([*subjects, *probes], on_round) if subjects else False
+    """Fill in each result's samples, or mark it as skipped or failed. It returns whether the machine was busy."""
+    results = _warm_subjects(pending, timer)
+    for is_drafting in (False, True):
+        same_work = {subject: result for subject, result in results.items() if _is_drafting(result) == is_drafting}
+        _skip_outrun_setups(same_work)
+    subjects = [subject for subject, result in results.items() if result.status == "ok"]
+    is_busy = timer.sample([*subjects, *probes], on_round, deadline) if subjects else False
+    for subject, result in results.items():
+        if subject.failure:
+            _leave_untimed(result, "failed", subject.failure)
+    return is_busy
 
 
-def _warm_subjects(pending: Sequence[PendingResult], timer: Timer) -> list[Subject]:
-    """Prepare and warm up each call, and leave out those that can't run or are far too slow."""
-    subjects = []
-    setups = {}
-    for result, prepare, may_be_outrun in pending:
+def _warm_subjects(pending: Sequence[PendingResult], timer: Timer) -> dict[Subject, Result]:
+    """Prepare and warm up each call, and leave out those that can't run."""
+    results = {}
+    for each in pending:
         try:
-            subject = Subject(prepare(), samples=result.samples, times_itself=True)
-            timer.warm_up(subject)
+            subject = Subject(
+                each.prepare(),
+                samples=each.result.samples,
+                times_itself=True,
+                is_external=each.is_external,
+                on_kept=each.on_kept,
+            )
+            if each.needs_warm_up:
+                timer.warm_up(subject)
+            else:
+                subject.warm_seconds = NO_REWARM_ABOVE_SECONDS
+        except CallError as error:
+            _leave_untimed(each.result, "failed", str(error))
         except UnsupportedError as error:
-            _skip(result, str(error))
-            continue
-        subjects.append(subject)
-        if may_be_outrun and result.contender in LLAMA_SETUPS:
-            setups[subject] = result
+            _leave_untimed(each.result, "skipped", str(error))
+        else:
+            results[subject] = each.result
+    return results
 
+
+def _is_drafting(result: Result) -> bool:
+    return result.drafted is not None
+
+
+def _skip_outrun_setups(results: dict[Subject, Result]) -> None:
+    setups = {subject: result for subject, result in results.items() if result.contender in LLAMA_SETUPS}
     best_seconds = min((subject.warm_seconds for subject in setups), default=0)
     for subject, result in setups.items():
         if subject.warm_seconds > max(SKIP_SETUP_ABOVE_SECONDS, SKIP_SETUP_IF_SLOWER_BY * best_seconds):
-            subjects.remove(subject)
-            _skip(result, f"{subject.warm_seconds / best_seconds:.1f}x slower than its best set-up")
-    return subjects
+            _leave_untimed(result, "skipped", f"{subject.warm_seconds / best_seconds:.1f}x slower than its best set-up")
 
 
-def _skip(result: Result, reason: str) -> None:
-    result.status = "skipped"
+def _leave_untimed(result: Result, status: ResultStatus, reason: str) -> None:
+    result.status = status
     result.note = reason
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import psutil
 
+from ..contenders.model_base import CallError
 from ..hardware import load
 from ..report.statistics import LEAST_SAMPLES, median
 
@@ -24,6 +26,7 @@ QUIET_POLLS = 40
 
 # Stopping.
 MOST_SAMPLES = 200
+LEAST_LATE_SAMPLES = 3  # These are taken even after a deadline.
 PRECISE_AFTER = 12  # samples. With fewer, an interval may be narrow by luck.
 TOO_WIDE = 0.12  # While an interval is wider than this, sampling may go on past its budget.
 MOST_OVERRUN = 3  # budgets
@@ -64,11 +67,17 @@ class Subject:
     samples: list[float] = field(default_factory=list)  # seconds a call
     times_itself: bool = False  # If so, `run` returns the seconds that count.
     warm_seconds: float = 0.0  # of one run; zero until it has been warmed up
+    is_external: bool = (
+        False  # If so, unknown processes do its work, and no use of the CPU in its turn is a disturbance.
+    )
+    on_kept: Callable[[], None] = lambda: None  # It is called when the latest run's round is kept.
+    failure: str | None = None  # why a run failed, after which it is left out
 
 
 class _Round(NamedTuple):
     samples: dict[Subject, float]
     budgets_used: float  # The slow subjects' time isn't counted.
+    was_disturbed: bool
 
 
 class Timer:
@@ -112,8 +121,10 @@ class Timer:
                 break
         subject.warm_seconds = latest
 
-    def sample(self, subjects: Sequence[Subject], on_round: OnRound = lambda done: None) -> bool:
-        """Add samples to the subjects, one of each in a round.
+    def sample(
+        self, subjects: Sequence[Subject], on_round: OnRound = lambda done: None, deadline: float = math.inf
+    ) -> bool:
+        """Add samples to the subjects, one of each in a round. After `deadline`, only the fewest rounds are taken.
 
         It returns whether the machine was busy, which means that rounds had to be kept although other processes
         disturbed them.
@@ -129,22 +140,25 @@ class Timer:
         budgets_wasted = 0.0
         is_busy = False
         while rounds < MOST_SAMPLES:
-            was_disturbed = self._clock.watch(self._own_processes)
             taken = self._take_round(subjects, slow, rounds)
-            if not is_busy and was_disturbed():
+            is_late = self._clock.now() > deadline
+            if not is_busy and taken.was_disturbed:
                 retakes += 1
                 budgets_wasted += taken.budgets_used
-                if _may_retake(retakes, budgets_wasted):
+                if not is_late and _may_retake(retakes, budgets_wasted):
                     continue
-                if rounds >= LEAST_SAMPLES:  # The undisturbed rounds are enough.
+                if rounds >= (LEAST_LATE_SAMPLES if is_late else LEAST_SAMPLES):  # The undisturbed rounds are enough.
                     break
                 is_busy = True
             for subject, seconds in taken.samples.items():
                 subject.samples.append(seconds)
+                subject.on_kept()
             rounds += 1
             retakes = 0
             budgets_spent += taken.budgets_used
             on_round(min(budgets_spent, rounds / LEAST_SAMPLES, 1))
+            if is_late and rounds >= LEAST_LATE_SAMPLES:
+                break
             if self._has_enough(deciding, rounds, budgets_spent, is_busy):
                 break
         return is_busy
@@ -153,19 +167,28 @@ class Timer:
         first = number % len(subjects)  # Each round starts one further on, so that the order favours no subject.
         samples = {}
         seconds_used = 0.0
+        disturbances = []
+        was_disturbed = self._clock.watch(self._own_processes)
         for subject in (*subjects[first:], *subjects[:first]):
+            if subject.failure or (subject in slow and number >= LEAST_SAMPLES):
+                continue
+            if subject.is_external:
+                disturbances.append(was_disturbed())
+            start = self._clock.now()
+            try:
+                samples[subject] = self._take_sample(subject)
+            except CallError as error:
+                subject.failure = str(error)
             if subject not in slow:
-                start = self._clock.now()
-                samples[subject] = self._take_sample(subject)
                 seconds_used += self._clock.now() - start
-            elif number < LEAST_SAMPLES:
-                samples[subject] = self._take_sample(subject)
-        return _Round(samples, seconds_used / self._budget)
+            if subject.is_external:
+                was_disturbed = self._clock.watch(self._own_processes)
+        return _Round(samples, seconds_used / self._budget, any(disturbances) or was_disturbed())
 
     def _has_enough(self, deciding: list[Subject], rounds: int, budgets_spent: float, is_busy: bool) -> bool:
         if rounds < LEAST_SAMPLES:
             return False
-        widest = max(median(subject.samples).spread for subject in deciding)
+        widest = max((median(subject.samples).spread for subject in deciding if not subject.failure), default=0)
         is_precise = rounds >= PRECISE_AFTER and widest <= self._precision
         budgets_allowed = MOST_OVERRUN if widest > TOO_WIDE and not is_busy else 1
         return is_precise or budgets_spent >= budgets_allowed

@@ -265,7 +265,7 @@ class ServingRun:
         for name, peer in self._peers.items():
             result = Result(name, "ok", drafted=0, accepted=0)
             prepare = functools.partial(peer.timed_with_drafts, work, reply, functools.partial(_count_drafts, result))
-            pending.append(PendingResult(result, prepare, may_be_outrun=False))
+            pending.append(PendingResult(result, prepare))
         return pending
 
     def _sample(self, pending: list[PendingResult]) -> bool:

@@ -10,7 +10,7 @@ import msgspec
 from ...errors import ReportError
 
 FORMAT = "kopitiam-mlx-report"
-VERSION = 3  # Earlier versions lack only fields that have defaults.
+VERSION = 4  # Earlier versions lack only fields that have defaults.
 MAX_REPORT_BYTES = 64 << 20
 MAX_SAMPLES = 1000
 
@@ -38,6 +38,20 @@ class Entrant:
     peak_load_bytes: NonNegative | None = None
     bandwidth_limit: str | None = None  # keys of a row's `limits`
     arithmetic_limit: str | None = None
+    external: bool = False  # whether it is a server that was named with --peer
+    other_model: bool = False  # whether such a server's greedy reply was unlike this model's
+    caveats: list[str] = field(
+        default_factory=list
+    )  # what it did that bears on its figures, such as ignoring an option
+
+
+@dataclass
+class TurnWait:
+    """One request of an agent's session, and the seconds until its first token in each sample."""
+
+    name: str
+    prompt_tokens: Positive
+    samples: Samples = field(default_factory=list)
 
 
 @dataclass
@@ -53,6 +67,11 @@ class Result:
     queued_samples: Samples = field(default_factory=list)
     drafted: NonNegative | None = None  # tokens, summed over all its calls
     accepted: NonNegative | None = None
+    # These are a server's, as its client saw them.
+    first_token_samples: Samples = field(default_factory=list)  # seconds until a reply's first token
+    decoding_samples: Samples = field(default_factory=list)  # seconds for each later token of a reply
+    turns: list[TurnWait] = field(default_factory=list)
+    prefilled_again: NonNegative | None = None  # tokens in a session, at the median; None if the server doesn't say
 
 
 @dataclass
