@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..errors import KopitiamError
 from ..support.text import printable
-from . import bench, chat, compare, doctor, generate, inspect, list, pull, serve, show, verify
+from . import bench, chat, compare, doctor, generate, inspect, list, pull, serve, show, split, verify
 from .options import ERROR, INTERRUPTED
 
 COMMANDS = (list, pull, generate, chat, serve, bench, inspect, verify, doctor, show, compare)
@@ -33,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        command.set_defaults(command=name, run=module.run)
     return parser
 
 
@@ -46,6 +46,8 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         try:
             arguments = _parser().parse_args(words or ["--help"], argparse.Namespace(words=words))
+            if arguments.command in split.COMMANDS and split.is_launched():
+                return split.run(arguments)
             return arguments.run(arguments)
         finally:
             sys.stdout.flush()

@@ -10,6 +10,7 @@ from ..errors import ContextError, InputError
 from ..support.text import counted, printable
 from . import options, replying
 from .images import ImageFile, TypedMessage, typed_path, with_dropped_files
+from .split import is_launched
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -31,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _is_typed() -> bool:
-    return sys.stdin.isatty()
+    """Under `mlx.launch`, any terminal is ssh's, and the launcher has already read each line."""
+    return sys.stdin.isatty() and not is_launched()
 
 
 def _piped() -> Iterator[str]:

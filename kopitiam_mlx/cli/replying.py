@@ -79,6 +79,8 @@ def start_engine(arguments: argparse.Namespace, **settings: Any) -> "Engine":
 
     skip_collection_at_exit()
     start_worker_early()
+    if split_model := getattr(arguments, "split_model", None):
+        return split_model.start_engine(arguments, **settings)
     set_threads(arguments.threads)
     model, tokenizer = load_for_engine(
         arguments.model,

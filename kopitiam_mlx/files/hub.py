@@ -167,7 +167,9 @@ def _fetch_companion(repo: str, model: str, role: Role) -> None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     files = _repo_files(repo)
-    for file in among(files, model, role) if model in files else []:
+    if model not in files:
+        return
+    for file in among(files, model, role):
         is_like_the_model = likely_role(model) is role and certain_role(file) is not role
         if likely_role(file) is role and not is_like_the_model and not _DRAFTERS_THAT_DONT_RUN.search(file):
             size = byte_size(get_hf_file_metadata(hf_hub_url(repo, file)).size or 0)

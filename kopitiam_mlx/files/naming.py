@@ -17,27 +17,27 @@ _PATH = re.compile(r"[./~].*|.*\.gguf|.*/|", re.IGNORECASE | re.DOTALL)
 _REPOSITORY = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 
 
-class Located(NamedTuple):
+class Whereabouts(NamedTuple):
     """Where a model is, and what to call it in messages."""
 
     name: str
     path: str
 
 
-def locate(model: str | os.PathLike[str], role: Role = Role.MODEL, with_projector: bool = False) -> Located:
+def locate(model: str | os.PathLike[str], role: Role = Role.MODEL, with_projector: bool = False) -> Whereabouts:
     """Find a path, a folder's only model, an `hf:` name, or a name from `list` or a part of one.
 
     Only an `hf:` name is ever downloaded. Whatever looks like a path never stands for a model from the list.
     """
     name = os.fspath(model)
     if name.startswith("hf:"):
-        return Located(name, hub.fetch(name, role, with_projector))
+        return Whereabouts(name, hub.fetch(name, role, with_projector))
     path = os.path.expanduser(name)  # noqa: PTH111  # `Path`'s methods raise for an unknown user or a long name.
     if os.path.isdir(path):  # noqa: PTH112
         file = _only_model_in(name, Path(path))
-        return Located(file, file)
+        return Whereabouts(file, file)
     if not isinstance(model, str) or os.path.lexists(path) or _PATH.fullmatch(name):
-        return Located(name, name)
+        return Whereabouts(name, name)
     return _listed_model(name, role)
 
 
@@ -51,12 +51,12 @@ def matching(name: str, models: Sequence[LocalModel]) -> list[LocalModel]:
     return list(reversed(by_file.values()))
 
 
-def _listed_model(name: str, role: Role) -> Located:
+def _listed_model(name: str, role: Role) -> Whereabouts:
     matches = matching(name, library.local_models())
     is_exact = len(matches) == 1 and matches[0].name.lower() == name.lower()
     is_repository = bool(_REPOSITORY.fullmatch(name))
     if is_repository and not is_exact and (cached := hub.cached(f"hf:{name}", role)):
-        return Located(f"hf:{name}", cached)
+        return Whereabouts(f"hf:{name}", cached)
     if len(matches) > 1:
         raise ModelFileError(f"{name} could be any of {_listing([model.name for model in matches])}; give more of one")
     if not matches:
@@ -64,7 +64,7 @@ def _listed_model(name: str, role: Role) -> Located:
         raise ModelFileError(f"{name} is not a file, nor a model on this machine; {advice}")
     if not is_exact:
         announce(f"{name} is taken to mean {matches[0].name}")
-    return Located(matches[0].name, str(matches[0].path))
+    return Whereabouts(matches[0].name, str(matches[0].path))
 
 
 def _only_model_in(name: str, folder: Path) -> str:

@@ -80,7 +80,7 @@ def body_outputs(outputs: Sequence[Node]) -> list[Node]:
     and runs only for the tokens whose outputs are wanted.
     """
     nodes = ancestors(outputs)
-    body = set(ancestors(node for node in nodes if node.operation in (*STATEFUL, "lookup", "rope")))
+    body = set(ancestors(node for node in nodes if node.operation in (*STATEFUL, "lookup", "hidden_input", "rope")))
     for node in nodes:  # Constants, and views of them, are free to both parts.
         if node.operation == "constant" or (node.operation in VIEWS and node.inputs[0] not in body):
             body.discard(node)

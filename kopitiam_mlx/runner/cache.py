@@ -38,6 +38,7 @@ class SequenceCache(abc.ABC):
 
     def __init__(self, layout: CacheLayout) -> None:
         self.layout = layout
+        self.rules = layout  # of where it can go back to. A part of a split model's cache has those of the whole.
         self.length = 0
         self.capacity = 0
         self.checkpoints: dict[int, Checkpoint] = {}  # by length
@@ -56,7 +57,7 @@ class SequenceCache(abc.ABC):
 
     def checkpoint(self) -> None:
         """Be able to return to the present length, whatever follows."""
-        if self.layout.needs_checkpoints:
+        if self.rules.needs_checkpoints:
             self.checkpoints[self.length] = Checkpoint(self._peak_length, self._saved_windows(), self._saved_states())
 
     def keep_checkpoints(self, lengths: Collection[int]) -> None:
@@ -131,7 +132,7 @@ class SequenceCache(abc.ABC):
             raise InputError(f"a cache with space for {self.capacity} tokens can't hold {self.length + tokens}")
         if not has_drafts:
             self.undo_log = None
-        elif self.layout.recurrent_numbers and self.undo_log is None:
+        elif self.rules.recurrent_numbers and self.undo_log is None:
             self.undo_log = UndoLog(self.length, self._saved_states())
 
     def advance(self, tokens: int) -> None:
@@ -143,10 +144,10 @@ class SequenceCache(abc.ABC):
         """Whether it can be truncated to this length without a checkpoint."""
         if length == self.length:
             return True
-        window = self.layout.narrowest_window
+        window = self.rules.narrowest_window
         if window and self._peak_length > window + MAX_DRAFT and length < self._peak_length - MAX_DRAFT:
             return False
-        return not self.layout.recurrent_numbers or (self.undo_log is not None and length >= self.undo_log.start)
+        return not self.rules.recurrent_numbers or (self.undo_log is not None and length >= self.undo_log.start)
 
     def _go_back(self, length: int) -> None:
         if length == 0:
@@ -157,7 +158,7 @@ class SequenceCache(abc.ABC):
             self._peak_length = checkpoint.peak_length
             self._restore_windows(checkpoint.windows)
             self._restore_states(checkpoint.states)
-        elif self.undo_log:
+        elif self.undo_log and self.layout.recurrent_numbers:
             self._restore_states(self.undo_log.states)
             if length > self.undo_log.start:
                 self._replay(self.undo_log.inputs, length - self.undo_log.start)

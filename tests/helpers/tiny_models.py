@@ -66,9 +66,10 @@ VARIANTS = {
 }
 
 
-def write_tiny(folder, variant, quant="F32", settings=None, tensors=None, metadata=None, head_size=None):
+def write_tiny(folder, variant, quant="F32", settings=None, tensors=None, metadata=None, head_size=None, depth=None):
     """Write one of `VARIANTS` and return its path. Keys in `settings` omit the architecture's prefix."""
-    architecture, usual_head_size, own_settings, depth, is_tied = VARIANTS[variant]
+    architecture, usual_head_size, own_settings, usual_depth, is_tied = VARIANTS[variant]
+    depth = depth or usual_depth
     head_size = head_size or usual_head_size
     preset = Preset(architecture, HIDDEN, FFN, depth, HEADS, KEY_HEADS, VOCABULARY, tied=is_tied)
     keys, contents = model_contents(preset, quant)

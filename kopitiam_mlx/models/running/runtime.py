@@ -40,6 +40,8 @@ def runner_for(model: Model, hidden_layers: Sequence[int] = (), cache_type: Cach
     """A runner for the model as it is now. It gives out the hidden states after `hidden_layers`, or the final ones."""
     mx.eval(model.state)  # Another thread can't use an array that is still to be computed.
     runtime = model.runtime
+    if runtime.pipeline:
+        return runtime.pipeline
     form = CacheForm(cache_type)
     runner = runtime.lower(model, hidden_layers, form) if hidden_layers else runtime.lowered(model, form)
     if runner and runtime.projector:
@@ -68,6 +70,7 @@ class Runtime:
         self.is_wired = is_wired
         self.backend = backend
         self.footprint = footprint
+        self.pipeline: Runner | None = None  # if other processes hold some of its layers
         self.projector: Projector | None = None  # if the model sees images
         self.projector_refusal = ""  # why it doesn't, if there was an mmproj file for it
         self.extra_layers = [TokenHistory()] if model.description.short_range else []
@@ -106,6 +109,10 @@ class Runtime:
 
         With `rows_from`, it is the runner to which an `ImageRunner` gives that projector's rows.
         """
+        return self.backend.lower(self.graph(model, form, rows_from), model.description.dtype, hidden_layers)
+
+    def graph(self, model: Model, form: CacheForm, rows_from: Projector | None = None) -> Graph:
+        """The model's graph as it is lowered."""
         graph = traced(model, is_modified=self.version(model) > 0)
         self.watch(model)  # A module may keep something from its first call.
         if rows_from:
@@ -114,7 +121,7 @@ class Runtime:
             graph = with_latents_stored_once(graph)
         if form.cache_type is CacheType.Q8_0:
             graph = with_quantized_cache(graph)
-        return self.backend.lower(graph, model.description.dtype, hidden_layers)
+        return graph
 
     def lowered(self, model: Model, form: CacheForm = _DEFAULT_FORM) -> Runner | None:
         """The runner for the model's current version. It is None, after one warning, if it can't be lowered."""

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ....graph.nodes import Graph, Node, ancestors
 from ....graph.rewriting import as_float32_maps, body_outputs, rewritten
 from ....runner.interface import MAX_TWO_WAY_TOKENS
 from ...base import check_ids
+from ..linear import PanelMatrix
 from ..rows import chunks
 from ..runtime.programs import lock
 from .body import Body, Run
@@ -35,12 +37,13 @@ class LoweredModel:
     """
 
     def __init__(self, graph: Graph, cache_dtype: str, hidden_layers: Sequence[int] = ()) -> None:
-        tables = [node.setting for node in ancestors([graph.logits]) if node.operation == "lookup"]
-        self.vocabulary = min(table.rows for table in tables)
+        nodes = ancestors([graph.logits])
+        tables = [node.setting for node in nodes if node.operation == "lookup"]
+        self.vocabulary = min((table.rows for table in tables), default=sys.maxsize)  # Later layers alone have none.
         outputs = [graph.logits, *(graph.layer_outputs[layer] for layer in hidden_layers)]
         outputs = fused(rewritten(outputs, as_float32_maps))
         handed_over = body_outputs(outputs)
-        self.body = Body(_as_one_row(handed_over), tables[0].layout.isa, cache_dtype)
+        self.body = Body(_as_one_row(handed_over), _any_matrix(nodes).layout.isa, cache_dtype)
         self._logits, *self._chosen_layers = _from_one_row(outputs, handed_over)
         self.head = Section(self._logits)
 
@@ -93,6 +96,14 @@ class LoweredModel:
                     if runs[number].keeps_recurrent_inputs:
                         results[number].recurrent_inputs.append(self.body.recurrent_inputs[own_rows].copy())
         return results
+
+
+def _any_matrix(nodes: Sequence[Node]) -> PanelMatrix:
+    node = next(node for node in nodes if node.operation in ("lookup", "product", "block", "experts"))
+    if isinstance(node.setting, PanelMatrix):
+        return node.setting
+    matrices, _ = node.setting
+    return matrices[0]
 
 
 def _keep_wanted(rows: np.ndarray, tokens_after: int, wanted: np.ndarray) -> None:
