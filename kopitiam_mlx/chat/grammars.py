@@ -87,7 +87,7 @@ class ReplyGrammar:
     def _reasoning(self, rules: Rules, markers: Reasoning, state: ReasoningState) -> str:
         if state is ReasoningState.CLOSED:
             return NOTHING
-        through_end = rules.add(regex(ANY_TEXT + escaped(markers.end)), is_lazy=True)
+        through_end = rules.add(regex(ANY_TEXT + any_of(map(escaped, markers.ends))), is_lazy=True)
         rest = through_end if markers.answer else f"{through_end} {rules.pattern(_WHITESPACE)}"
         if state is ReasoningState.OPEN:
             return rest

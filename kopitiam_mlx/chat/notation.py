@@ -122,6 +122,12 @@ class Reasoning(NamedTuple):
     answer: str = ""  # what comes before the text of the answer
     # With this, the markers are markup wherever they stand. Otherwise the answer may mention them once it has begun.
     recurs: bool = False
+    other_end: str = ""  # what the model sometimes writes in place of `end`
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        """Each marker that ends the reasoning."""
+        return (self.end, self.other_end) if self.other_end else (self.end,)
 
 
 class Channels(NamedTuple):
@@ -142,12 +148,20 @@ class Syntax(NamedTuple):
     forms: tuple[CallForm, ...]  # The family's own comes first.
     spelling: Spelling
     reasoning: Reasoning = Reasoning("<think>", "</think>")
+    other_reasonings: tuple[Reasoning, ...] = ()  # those that its templates open for other efforts
     channels: Channels | None = None
     strays: tuple[str, ...] = ()  # markup that is dropped from the reasoning and the answer
     call_strays: tuple[str, ...] = ()  # the same for the markup of calls, unless the reply is quoting a call
     other_markers: str = ""  # any other text that the parser needs and that control tokens may spell
     call_id: Callable[[str], str] = lambda given: given  # It turns a client's call id into one the template accepts.
     is_known: bool = True  # If it is false, the template writes calls in some way that we can't read.
+
+    def after(self, prompt: str) -> "Syntax":
+        """The syntax of the reply to this prompt, which may end by opening one of the `other_reasonings`."""
+        for reasoning in self.other_reasonings:
+            if prompt.rstrip().endswith(reasoning.start):
+                return self._replace(reasoning=reasoning)
+        return self
 
     @property
     def all_forms(self) -> tuple[CallForm, ...]:
@@ -157,7 +171,7 @@ class Syntax(NamedTuple):
     @property
     def all_markers(self) -> str:
         """One text with all its markers. The parser has to see any control token whose spelling is in it."""
-        texts: list[object] = [*self.reasoning]
+        texts: list[object] = [text for reasoning in (self.reasoning, *self.other_reasonings) for text in reasoning]
         for form in self.forms:
             texts += [form.start, form.end]
         texts += [*self.spelling, *self.strays, *self.call_strays, self.other_markers]

@@ -159,7 +159,7 @@ class Parser:
         if channels:
             return markers | {channels.message_end, *channels.header_starts}
         if state is not ParserState.TEXT or syntax.reasoning.recurs:
-            return markers | {syntax.reasoning.start, syntax.reasoning.end}
+            return markers | {syntax.reasoning.start, *syntax.reasoning.ends}
         return markers
 
     # The states. Each takes what it can of the held text, and returns the next state, or None to wait for more text.
@@ -168,7 +168,7 @@ class Parser:
         reasoning = self._syntax.reasoning
         text = self._held.lstrip()
         length, marker = self._markers.split(text, self._is_final)
-        if length == 0 and marker in (reasoning.start, reasoning.end):
+        if length == 0 and marker in (reasoning.start, *reasoning.ends):
             self._held = text.removeprefix(marker)
             self._skips_whitespace = True
             return ParserState.REASONING if marker == reasoning.start else ParserState.ANSWER_START
@@ -219,7 +219,7 @@ class Parser:
             self._held = self._held if marker == channels.message_end else marker + self._held
             self._header_searched = 0
             return ParserState.HEADER
-        if self.is_reasoning and marker == reasoning.end:
+        if self.is_reasoning and marker in reasoning.ends:
             self._give(stripped)
             self._skips_whitespace = True
             return ParserState.TEXT if self._has_text else ParserState.ANSWER_START

@@ -328,6 +328,49 @@ _MISTRAL_NEMO = Syntax(
     call_id=_mistral_call_id,
 )
 
+# K2 Horizon's template can ask for calls as tags, as tags with types, or as JSON. Each effort has its own markers.
+
+_K2_FORM = CallForm(
+    "<ifm|tool_calls>",
+    before_name=r"\s*<ifm\|tool_call>",
+    between="",
+    closing=r"\s*</ifm\|tool_calls>",
+    end="</ifm|tool_calls>",
+    parameters=Parameters(
+        before_key=r"\s*<ifm\|arg_key>",
+        key=r"[^<>\n]{1,256}",
+        after_key=r"</ifm\|arg_key>\s*(?:<ifm\|arg_type>[^<\n]{0,64}</ifm\|arg_type>\s*)?<ifm\|arg_value>",
+        after_value=r"</ifm\|arg_value>",
+        end=r"\s*</ifm\|tool_call>",
+        sure_end=r"</ifm\|arg_value>\s*<",
+    ),
+    literals=_PYTHON,
+)
+_K2_JSON_FORM = _K2_FORM._replace(
+    before_name=rf"{_K2_FORM.before_name}\s*\{{{_NAME_KEY}",
+    after_name=rf'"\s*,{_ARGUMENTS_KEY}',
+    after_arguments=r"\s*\}\s*</ifm\|tool_call>",
+    parameters=None,
+    literals=Literals(),
+)
+_K2_HORIZON = Syntax(
+    signs=("<ifm|tool_calls>",),
+    forms=(_K2_FORM, _K2_JSON_FORM),
+    spelling=Spelling(
+        "\n<ifm|tool_call>NAME\nARGUMENTS</ifm|tool_call>",
+        trigger="<ifm|tool_calls>",
+        opening="<ifm|tool_calls>",
+        closing="\n</ifm|tool_calls>",
+        parameter="<ifm|arg_key>KEY</ifm|arg_key>\n<ifm|arg_value>VALUE</ifm|arg_value>\n",
+    ),
+    reasoning=Reasoning("<ifm|think>", "</ifm|think>"),
+    other_reasonings=(
+        Reasoning("<ifm|think_fast>", "</ifm|think_fast>", other_end="</ifm|think>"),
+        Reasoning("<ifm|think_faster>", "</ifm|think_faster>", other_end="</ifm|think>"),
+    ),
+    other_markers="<ifm|arg_type> </ifm|arg_type>",
+)
+
 # The other families need nothing but their entries.
 
 _KIMI_FORM = CallForm(
@@ -395,6 +438,7 @@ SYNTAXES = {
     "gpt-oss": _GPT_OSS,
     "muse": _MUSE,
     "gemma4": _GEMMA4,
+    "k2-horizon": _K2_HORIZON,
     "glm": _GLM,
     "qwen3-coder": _QWEN3_CODER,
     "deepseek-r1": _DEEPSEEK_R1,

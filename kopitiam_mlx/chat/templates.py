@@ -1,7 +1,8 @@
 """Rendering a chat as a prompt, with the template from the model's file."""
 
+import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ..errors import InputError
@@ -23,6 +24,7 @@ CHATML = (
 )
 _RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token", "chat_template"}
 _UNLIKE_ANY_MESSAGE = "\0"
+_NO_REASONING: Turn = {"reasoning_content": ""}
 
 
 class Prompt(NamedTuple):
@@ -61,9 +63,10 @@ class Template:
         turns = turns_for(history, tools, self.syntax, self._capabilities, self._quoter)
         turns = [with_image_parts(turn, self._capabilities) for turn in turns]
         rendered = self._with_open_turn(self._render(turns, variables), variables)
+        syntax = self.syntax.after(rendered)
         opening = open_reply(
             rendered,
-            self.syntax.reasoning,
+            syntax.reasoning,
             self._quoter,
             continued=continued,
             wants_reasoning=bool(settings.get("enable_thinking", True)),
@@ -72,7 +75,7 @@ class Template:
         text, quoted = unquote(rendered + opening.added)
         return Prompt(
             text=text,
-            syntax=self.syntax,
+            syntax=syntax,
             opening=unquote(opening.text).text,
             reasoning_state=opening.state,
             boundaries=self._boundaries(turns, variables, rendered) if finds_boundaries else [],
@@ -88,9 +91,23 @@ class Template:
         return with_accepted_effort(variables, self._capabilities)
 
     def _render(self, turns: list[Turn], variables: Variables) -> str:
+        if any(turn["role"] == "assistant" for turn in turns) and self._demands_reasoning:
+            turns = [_NO_REASONING | turn if turn["role"] == "assistant" else turn for turn in turns]
+        return without_placeholders(self._render_as_given(turns, variables), self._capabilities)
+
+    def _render_as_given(self, turns: list[Turn], variables: Variables) -> str:
         defaults = {"messages": turns, "add_generation_prompt": True}
-        text = sandbox.render(self.source, {**self.tokens, **defaults, **variables})
-        return without_placeholders(text, self._capabilities)
+        return sandbox.render(self.source, {**self.tokens, **defaults, **variables})
+
+    @functools.cached_property
+    def _demands_reasoning(self) -> bool:
+        """Whether it refuses a reply that has no field for reasoning, as K2 Horizon's does. All probes need to know."""
+
+        def takes(reply: Turn) -> bool:
+            return bool(_unless_refused(lambda: self._render_as_given([new_turn("user"), reply], {})))
+
+        reply = new_turn("assistant")
+        return not takes(reply) and takes(reply | _NO_REASONING)
 
     def _with_open_turn(self, text: str, variables: Variables) -> str:
         """A template may close the assistant's turn and open no other, as Gemma 4's does after text beside a call."""
@@ -102,12 +119,7 @@ class Template:
 
     def _try_render(self, turns: list[Turn], variables: Variables) -> str:
         """The text of a chat that we made up, which is empty if the template refuses it."""
-        try:
-            return self._render(turns, variables)
-        except sandbox.RunawayError:
-            raise
-        except sandbox.TemplateError:
-            return ""
+        return _unless_refused(lambda: self._render(turns, variables))
 
     def _boundaries(self, turns: list[Turn], variables: Variables, text: str) -> list[int]:
         """The positions at which the prompts of likely later chats first differ from this text."""
@@ -117,6 +129,15 @@ class Template:
             shared = os.path.commonprefix([text, later_text])  # noqa: RUF071 (These aren't paths.)
             boundaries.add(len(unquote(shared).text))
         return sorted(boundaries)
+
+
+def _unless_refused(render: Callable[[], str]) -> str:
+    try:
+        return render()
+    except sandbox.RunawayError:
+        raise
+    except sandbox.TemplateError:
+        return ""
 
 
 def _continued_message(chat: Chat) -> Message | None:

@@ -8,6 +8,7 @@ from kopitiam_mlx.chat.templates import CHATML, Template
 from kopitiam_mlx.engine.options import checked
 
 from ..helpers import scripted_models as scripted
+from ..helpers.chat_replies import parsed
 from ..helpers.scripted_models import write_scripted
 
 LINES = "{% for m in messages %}{{ m.role }}: {{ m.content }}|{% endfor %}bot:"
@@ -165,3 +166,23 @@ def test_a_template_that_runs_away_is_stopped_at_a_stated_limit(low_limits, sour
     with pytest.raises(km.InputError, match=message):
         prompt(source, turns("user:Hi"))
     assert "Hi" in prompt(CHATML, turns("user:Hi")).text
+
+
+K2_EFFORTS = (
+    "{# <ifm|tool_calls> <ifm|think> #}{{ messages[0].content }}"
+    "<ifm|think{{ {'medium': '_fast', 'low': '_faster'}.get(reasoning_effort, '') }}>"
+)
+
+
+@pytest.mark.parametrize(
+    ("effort", "end"),
+    [("high", "think"), ("medium", "think_fast"), ("medium", "think"), ("low", "think_faster"), ("low", "think")],
+)
+def test_reasoning_ends_at_the_marker_of_the_effort_that_the_prompt_opened(effort, end):
+    opened = prompt(K2_EFFORTS, turns("user:Hi"), reasoning_effort=effort)
+    reply = parsed(opened.syntax, f"{opened.opening}Hmm.</ifm|{end}>Hello")
+    assert reply == ("Hmm.", "Hello", [])
+
+
+def test_reasoning_is_turned_off_with_the_marker_that_matches_its_start():
+    assert prompt(K2_EFFORTS, turns("user:Hi"), think=False).text.endswith("<ifm|think_faster></ifm|think_faster>")

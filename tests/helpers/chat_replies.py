@@ -45,6 +45,14 @@ def _deepseek(text):
     return text
 
 
+def _k2(arguments):
+    """Both calls in K2 Horizon's tags, with this text for the first one's arguments."""
+    calls = (f"\n<ifm|tool_call>{call}</ifm|tool_call>" for call in (f"get-weather\n{arguments}", "now\n"))
+    return f"<ifm|tool_calls>{''.join(calls)}\n</ifm|tool_calls>"
+
+
+_K2_KEY = "<ifm|arg_key>{}</ifm|arg_key>\n"
+_K2_VALUE = "<ifm|arg_value>{}</ifm|arg_value>\n"
 _XML = "<function=get-weather>\n" + _each("<parameter={}>\n{}\n</parameter>\n") + "</function>\n</tool_call>\n"
 _XML += "<tool_call>\n<function=now>\n</function>\n</tool_call>"
 WRITTEN = [
@@ -58,6 +66,13 @@ WRITTEN = [
         "<tool_call>get-weather\n"
         + _each("<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n")
         + "</tool_call><tool_call>now</tool_call>",
+    ),
+    ("k2-horizon", _k2(_each(f"{_K2_KEY}{_K2_VALUE}"))),
+    ("k2-horizon", _k2(_each(f"{_K2_KEY}<ifm|arg_type>any</ifm|arg_type>\n{_K2_VALUE}"))),
+    (
+        "k2-horizon",
+        f"<ifm|tool_calls>\n<ifm|tool_call>{_ONE}</ifm|tool_call>\n<ifm|tool_call>{_TWO}</ifm|tool_call>\n"
+        "</ifm|tool_calls>",
     ),
     (
         "gemma4",

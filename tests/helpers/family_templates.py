@@ -23,6 +23,9 @@ A_CALL_FOR_EACH_RESULT = """
 TEXT_OR_THINKING = """
 {%- for m in messages if m.tool_calls and m.content and m.thinking %}
 {{- raise_exception('Both text and thinking') }}{% endfor %}"""
+A_FIELD_FOR_REASONING = """
+{%- for m in messages if m.role == 'assistant' and m.reasoning_content is not string %}
+{{- raise_exception('A reply has no reasoning') }}{% endfor %}"""
 
 _IN_THIS_LOOP = "loop.index0 > ns.last_user"
 _SKELETON = """{#- SIGNS #}DEMANDS
@@ -57,6 +60,7 @@ HABITS = {
     "hermes": Habits(shows_reasoning=_IN_THIS_LOOP, extends_after_user=False),
     "qwen3-coder": Habits(A_QUESTION, shows_reasoning=f"truncate_history_thinking is false or {_IN_THIS_LOOP}"),
     "glm": Habits(shows_reasoning=f"clear_thinking is false or {_IN_THIS_LOOP}"),
+    "k2-horizon": Habits(A_FIELD_FOR_REASONING),
     "lfm": Habits(field="thinking", shows_reasoning=f"preserve_thinking or {_IN_THIS_LOOP}"),
     "deepseek": Habits(shows_reasoning=f"drop_thinking is false or {_IN_THIS_LOOP}"),
     "deepseek-r1": Habits(shows_reasoning="false"),

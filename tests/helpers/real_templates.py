@@ -9,6 +9,7 @@ from .real_models import CACHE
 # The templates of the families that we run, and of their fine-tunes.
 OF_OUR_FAMILIES = """
     Bielik-11B-v3.0-Instruct GLM-4.6 GLM-4.7-Flash GigaChat3-10B-A1.8B GigaChat3.1-10B-A1.8B HuggingFaceTB-SmolLM3-3B
+    IFM-K2-Horizon LFM3
     Kimi-K2-Instruct Kimi-K2-Thinking moonshotai-Kimi-K2 LFM2-8B-A1B LFM2.5-8B-A1B LFM2.5-Instruct LFM2.5-VL MiMo-VL
     Mistral-Small-3.2-24B-Instruct-2506 mistralai-Ministral-3-14B-Reasoning-2512 mistralai-Mistral-Nemo-Instruct-2407
     unsloth-mistral-Devstral-Small-2507 NVIDIA-Nemotron-3-Nano-30B-A3B-BF16 NVIDIA-Nemotron-Nano-v2

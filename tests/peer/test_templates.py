@@ -27,6 +27,8 @@ ENDS = {
     **dict.fromkeys(("meta-llama-Llama-3.1-8B-Instruct", "meta-llama-Llama-3.2-3B-Instruct"), "<|eot_id|>"),
     **dict.fromkeys(("deepseek-ai-DeepSeek-V3.1", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"), "<\uff5cend"),
     **dict.fromkeys(("ibm-granite-granite-3.3-2B-Instruct", "ibm-granite-granite-4.0"), "<|end_of_text|>"),
+    "IFM-K2-Horizon": "<|ifm|im_end|>",
+    "LFM3": "<|im_end|>",
     "NVIDIA-Nemotron-Nano-v2": "<SPECIAL_12>",
     "google-gemma-2-2b-it": "<end_of_turn>",
     "google-gemma-4-31B-it": "<|tool_response>",
