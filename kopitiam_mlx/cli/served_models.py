@@ -35,9 +35,9 @@ def served_models(arguments: argparse.Namespace) -> list[ServedModel]:
     position = {model.path: index for index, model in reversed(list(enumerate(found)))}
     distinct = sorted(library.with_distinct_names(found), key=lambda model: position[model.path])
     models = [ServedModel(model.name, model.path) for model in distinct]
-    for model in models:
-        is_named = isinstance(arguments.mmproj, str) and model is models[0]
-        model.has_vision = is_named or bool(arguments.mmproj and beside(model.path, Role.PROJECTOR))
+    if len(models) == 1:  # It isn't surveyed, and the limit on bodies is set before it has loaded.
+        is_named = isinstance(arguments.mmproj, str)
+        models[0].has_vision = is_named or bool(arguments.mmproj and beside(models[0].path, Role.PROJECTOR))
     for alias in reversed(arguments.alias):
         _add_alias(alias, models)
     return models
@@ -108,13 +108,16 @@ class CommandLoader(ModelLoader):
             return 0
         arguments = self._arguments_for(model)
         cache_type = cache_type_named(arguments.cache_type)
-        options = LoadingOptions(self.memory.total, arguments.backend, arguments.dtype, arguments.context, cache_type)
+        options = LoadingOptions(
+            self.memory.total, arguments.backend, arguments.dtype, arguments.context, cache_type, arguments.mmproj
+        )
         drafters = [Path(arguments.draft).expanduser()] if arguments.draft else []
         if arguments.draft is None:
             drafters = beside(model.path, Role.DRAFTER)[:1]
         sizes = survey(model.path, options, drafters)
         model.context = model.context or sizes.context
         model.memory_bytes = model.memory_bytes or sizes.weight_bytes
+        model.has_vision = sizes.has_vision
         return sizes.loading_bytes
 
     def start(self, model: ServedModel, share: MemoryShare) -> Engine:

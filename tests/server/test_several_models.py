@@ -1,6 +1,7 @@
 """Several models behind one port: their names, their loading, and what the server tells of them."""
 
 import contextlib
+import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from kopitiam_mlx.server.guards import Access
 
 from ..helpers.scripted_models import write_scripted
 from ..helpers.servers import CHAT, HELLO, HeldLoads, pooled_server, wait_until
+from ..helpers.vision_oracle import vision_oracle
 
 
 @pytest.fixture(scope="module")
@@ -99,6 +101,16 @@ def test_only_a_post_loads_a_model(stack, folder):
         assert server.http.get(path).status_code == 200
     said(server, "apple")
     assert server.states() == {"apple": "loaded", "pear": "unloaded", "rotten": "failed"}
+
+
+def test_only_the_model_that_a_projector_fits_is_listed_as_seeing(stack, tmp_path):
+    seeing = vision_oracle("qwen3vl").path
+    for path in (seeing, seeing.with_name(f"mmproj-{seeing.name}")):
+        shutil.copy(path, tmp_path)
+    write_scripted(tmp_path, ["ok"], name="blind")
+    listed = pooled_server(stack, tmp_path).http.get("/v1/models").json()["data"]
+    inputs = {model["id"]: model["architecture"]["input_modalities"] for model in listed}
+    assert inputs == {"blind": ["text"], "qwen3vl": ["text", "image"]}
 
 
 def test_with_no_model_named_the_list_is_served(stack, folder, monkeypatch):
