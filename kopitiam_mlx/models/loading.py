@@ -37,10 +37,7 @@ def build_model(
     """Load a model's weights. It is refused first if it can't run in `memory` bytes, or in what the machine has."""
     make = functools.partial(mlx_lm_model, adapt=adapted)
     model = filled_model(make, description, backend_name, memory=memory, wire=wire)
-    if model.runtime.backend.name == "metal":
-        # Build one token's graph without evaluating it, so that decode's stages have first claim on memory.
-        model(mx.zeros((1, 1), mx.uint32))
-    elif model.runtime.backend.name == "cpu":
+    if model.runtime.backend.name == "cpu":
         model.runtime.lowered(model)
     return model
 

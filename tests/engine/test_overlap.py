@@ -4,6 +4,8 @@ import mlx.core as mx
 import pytest
 from mlx.utils import tree_flatten
 
+import kopitiam_mlx as km
+
 from ..helpers.driving import Driver, always_draft
 from ..helpers.oracle import oracle
 from ..helpers.tiny_models import write_tiny
@@ -53,3 +55,22 @@ def test_on_metal_no_array_is_read_before_a_wait_has_covered_it(kernels_win, mon
     reply = driver.run([5, 6, 5, 6, 5], 14, **options)
     assert reply.usage.drafted
     assert uncovered == []
+
+
+def test_the_end_of_a_decoding_step_holds_no_kv_buffer(monkeypatch):
+    """Metal keeps an operation's inputs until it is done, and the next step would copy any buffer that was kept."""
+    driver = Driver(oracle("llama").path, "mlx")
+    driver.add([1, 2, 3], 6)
+    driver.step()
+    depends = mx.depends
+    held = []
+    monkeypatch.setattr(mx, "depends", lambda array, others: held.extend(others) or depends(array, others))
+    driver.step()
+    buffers = driver.scheduler.running[0].state.cache.buffers
+    assert held
+    assert not {id(array) for array in held} & {id(buffer) for buffer in buffers}
+
+
+def test_on_metal_loading_expands_no_scales_that_fused_decoding_would_not_use(gpu, tmp_path):
+    model, _ = km.load(write_tiny(tmp_path, "llama", "Q8_0"), backend="metal")
+    assert model.runtime.backend.optional_bytes() == 0

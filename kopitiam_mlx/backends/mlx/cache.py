@@ -143,12 +143,13 @@ class MlxCache(SequenceCache):
         if self.undo_log:
             self.undo_log.inputs.append({})
 
-    def arrays(self) -> list[mx.array]:
+    def arrays(self, has_decoded: bool = False) -> list[mx.array]:
         """The arrays that a step may have changed, which the runner must have MLX compute.
 
-        With a tail, the step's logits depend on the KV buffers themselves.
+        A decoded token's logits depend on the KV buffers themselves. Naming those too would hold them until the step's
+        end, and the next step, which overlaps it, would have to copy them instead of updating them in place.
         """
-        arrays = list(self._states) if self.tail else [*self._buffers, *self._states]
+        arrays = list(self._states) if self.tail or has_decoded else [*self._buffers, *self._states]
         if self.undo_log:
             arrays += [rows for inputs in self.undo_log.inputs[-1].values() for rows in inputs]
         return arrays

@@ -11,7 +11,7 @@ from ...graph.fusing import fused
 from ...graph.nodes import QUANTIZED, Graph, Node, UnlowerableError
 from ...graph.rewriting import body_outputs, rewritten
 from ...runner.interface import OutputLayer, Segment, SegmentOutput
-from ...runner.layout import cache_nodes
+from ...runner.layout import MAX_DRAFT, cache_nodes
 from ...support import host
 from ..base import dtype_name
 from . import quantized
@@ -81,7 +81,9 @@ class MlxRunner:
         step = self._steps.step_for(batch)
         outputs = self.build(step)
         results = [array for output in outputs for array in output if isinstance(array, mx.array)]
-        changed = [array for cache in step.caches for array in cache.arrays()]
+        changed = []
+        for cache, segment in zip(step.caches, batch, strict=True):
+            changed += cache.arrays(has_decoded=segment.logits_wanted > 0 and len(segment.tokens) <= MAX_DRAFT)
         self._latest_step = mx.depends(mx.array(0), [*results, *changed])
         mx.async_eval(self._latest_step)
         return outputs

@@ -215,7 +215,7 @@ def test_neither_loading_nor_a_reply_times_anything(loaded, monkeypatch):
     monkeypatch.setattr(worker, "QUIET_SECONDS", PATIENCE)
     with km.Engine(*loaded) as engine:
         reply_of(engine)
-    assert "matvec" in choice.chooser.choices.values()
+    assert "fused" in choice.chooser.choices.values()
     assert not choice.chooser.remembered.path.exists()
 
 
