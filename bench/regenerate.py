@@ -9,7 +9,19 @@ from pathlib import Path
 from kopitiam_mlx.bench.render import exports
 from kopitiam_mlx.bench.render.plots import plots
 
-from . import blocks, cache_types, compare_trial, costs, disk_cache, drafting, families, graph_time, images, overhead
+from . import (
+    blocks,
+    cache_types,
+    compare_trial,
+    costs,
+    disk_cache,
+    drafting,
+    families,
+    graph_time,
+    images,
+    overhead,
+    pipeline,
+)
 from .markdown import table
 from .running import harness
 
@@ -68,6 +80,7 @@ PAGES = {
     "overhead": functools.partial(_table_page, overhead),
     "disk-cache": functools.partial(_table_page, disk_cache),
     "drafting": functools.partial(_table_page, drafting),
+    "pipeline": functools.partial(_table_page, pipeline),
     "graph-time": functools.partial(_table_page, graph_time),
     "images": images.page,
     "families": _families_page,
