@@ -33,6 +33,7 @@ class SharingScheduler(Scheduler):
         self._share = share
         self._memory = share.memory
         self._step_bytes = 0  # what the step in progress was given
+        self._image_bytes = 0  # what there has been room for, of that which the budget sets aside for images
         with self._accounted():
             share.prefix_cache = self.prefix_cache
 
@@ -43,9 +44,16 @@ class SharingScheduler(Scheduler):
             try:
                 yield
             finally:
-                for_jobs = self.budget.cache_bytes - super().free_bytes()
-                self._share.held_bytes = self.budget.resident_bytes + for_jobs + self._step_bytes
-                self._share.is_busy = bool(self.running)
+                self._publish()
+
+    def _publish(self) -> None:
+        """Memory that a waiting image has only asked for isn't held, so it can't hold up the others' jobs in turn."""
+        budget = self.budget
+        if self.free_bytes() >= 0:
+            self._image_bytes = budget.image_bytes
+        for_jobs = budget.cache_bytes - super().free_bytes() + self._step_bytes
+        self._share.held_bytes = budget.resident_bytes - (budget.image_bytes - self._image_bytes) + for_jobs
+        self._share.is_busy = bool(self.running)
 
     def free_bytes(self) -> int:
         return super().free_bytes() - self._memory.held_bytes(apart_from=self._share)

@@ -125,6 +125,18 @@ def test_of_two_models_that_wait_for_each_other_one_gives_a_503(start):
     assert {first.result().status_code, second.result().status_code} == {200, 503}
 
 
+def test_memory_that_images_wait_for_holds_up_no_other_model(start):
+    server = start()
+    for name in "ab":
+        post(server, name)
+    scheduler = server.model("a").engine.loop.scheduler
+    wait_until(lambda: server.model("a").engine.is_asleep)
+    scheduler.budget.image_bytes = scheduler.free_bytes() + 1  # An image's admission does this.
+    scheduler.update()
+    assert post(server, "b").status_code == 200
+    assert loaded(server) == "ab"
+
+
 def test_another_models_prefix_cache_gives_way_before_its_weights(start):
     server = start()
     for name in "ab":
