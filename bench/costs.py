@@ -152,7 +152,7 @@ def _slowdown_when_busy(contender):
 def _whole_model(folder):
     metadata, tensors = model_contents(PRESETS["qwen2.5-1.5b"], "Q4_K_M")
     path = write_gguf(folder / "model.gguf", "qwen2", tensors, metadata)
-    generate = ("-m", "kopitiam_mlx", "generate", path, "-p", "once upon a time", "-m", "1")
+    generate = ("-m", "kopitiam_mlx", "generate", path, "-p", "once upon a time", "-n", "1")
     for label, runs in ((COLD_CACHE, 1), (WARM_CACHE, 3)):
         seconds = _process_seconds(*generate, runs=runs, KOPITIAM_KERNEL_CACHE=str(folder / "kernels"))
         yield f"`generate` to the first token and exit, 1.5B Q4_K_M, {label}", f"{seconds:.1f} s"

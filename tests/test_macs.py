@@ -115,7 +115,7 @@ def test_verify(mac, cli, tmp_path):
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3moe"])
 def test_generate(mac, cli, tmp_path, variant):
-    words = ("generate", write_tiny(tmp_path, variant), "-p", "x" * 40, "--raw", "-m", "4", "--dtype=float32")
+    words = ("generate", write_tiny(tmp_path, variant), "-p", "x" * 40, "--raw", "-n", "4", "--dtype=float32")
     status, out, _ = cli(*words)
     cpu_status, cpu_out, _ = cli(*words, "--backend=cpu")
     assert status == 0

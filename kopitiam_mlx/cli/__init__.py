@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import io
+import itertools
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -12,7 +14,7 @@ from .. import __version__
 from ..errors import KopitiamError
 from ..support.text import printable
 from . import bench, chat, compare, doctor, generate, inspect, list, pull, serve, show, split, verify
-from .options import ERROR, INTERRUPTED
+from .options import ERROR, INTERRUPTED, settle_model
 
 COMMANDS = (list, pull, generate, chat, serve, bench, inspect, verify, doctor, show, compare)
 
@@ -20,6 +22,14 @@ COMMANDS = (list, pull, generate, chat, serve, bench, inspect, verify, doctor, s
 class _CommandLine(argparse.ArgumentParser):
     def print_help(self, file: Any = None) -> None:
         print(self.format_help(), end="")  # argparse's own would hide a failure to write.
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Refuse the options that only llama.cpp has. argparse would read its `-fa on` as `-f a` and a prompt."""
+        is_command = self.get_default("run") is not None
+        for word in itertools.takewhile(lambda word: word != "--", args if is_command else ()):
+            if re.fullmatch(r"-[a-z]{2,6}", word) and word not in self._option_string_actions:
+                self.error(f"{word} isn't one of its options; leave it out, or see --help")
+        return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
         self.exit(ERROR, f"{self.prog}: {printable(message)}\n")
@@ -46,6 +56,7 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         try:
             arguments = _parser().parse_args(words or ["--help"], argparse.Namespace(words=words))
+            settle_model(arguments)
             if arguments.command in split.COMMANDS and split.is_launched():
                 return split.run(arguments)
             return arguments.run(arguments)

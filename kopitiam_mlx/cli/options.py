@@ -1,12 +1,15 @@
 """Options and exit statuses that commands share."""
 
 import argparse
+import functools
 import json
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ..errors import InputError
 from ..formats.activations import ACTIVATIONS
 from ..support.sizes import parse_size
 from ..support.storage import check_destination, save_text
@@ -34,6 +37,11 @@ def between(low: float, high: float, kind: type = int) -> Callable[[str], Any]:
     return parse
 
 
+def unless(default_text: str, parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """An argparse type in which one text stands for the default, as 0 or -1 does in llama.cpp."""
+    return lambda text: None if text == default_text else parse(text)
+
+
 def size(text: str) -> int:
     """An argparse type for bytes, which may have a unit in powers of 1,024."""
     count = parse_size(text)
@@ -51,8 +59,38 @@ def duration(text: str) -> float:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    """Declare MODEL."""
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    """Declare MODEL, which may be given by an option instead. `settle_model` finishes the parsing."""
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP).required = False
+    add_model_options(parser, "named_models")
+
+
+def add_model_options(parser: argparse.ArgumentParser, destination: str) -> None:
+    """Declare llama.cpp's options for a model, which add to a list."""
+    add = functools.partial(parser.add_argument, dest=destination, action="append")
+    add("-m", "--model", type=_model_name, metavar="MODEL", help="the same as MODEL")
+    add("-hf", "--hf-repo", type=_hub_name, metavar="REPO", help="the same as hf:REPO")
+
+
+def _model_name(text: str) -> str:
+    if re.fullmatch(r"\d{1,10}", text) and not os.path.lexists(text):
+        raise argparse.ArgumentTypeError(f"it names the model; to limit a reply to {text} tokens, write -n {text}")
+    return text
+
+
+def _hub_name(text: str) -> str:
+    return f"hf:{text.removeprefix('hf:')}"
+
+
+def settle_model(arguments: argparse.Namespace) -> None:
+    """Leave the one model in `arguments.model`. If an option named it, a word in MODEL's place is the prompt."""
+    if "named_models" not in arguments:
+        return
+    if arguments.named_models and "text" in arguments and arguments.text is None:
+        arguments.text, arguments.model = arguments.model, None
+    names = [name for name in (arguments.model, *(arguments.named_models or ())) if name is not None]
+    if len(names) != 1:
+        raise InputError(f"{arguments.command} takes one MODEL, and got {len(names) or 'none'}; give {MODEL_HELP}")
+    arguments.model = names[0]
 
 
 def add_activation(parser: argparse.ArgumentParser) -> None:
@@ -70,7 +108,11 @@ def add_dtype(parser: argparse.ArgumentParser, default: str) -> None:
 def add_threads(parser: argparse.ArgumentParser) -> None:
     """Declare --threads."""
     parser.add_argument(
-        "--threads", type=between(1, MAX_THREADS), metavar="N", help="on the CPU (default: all but efficiency cores)"
+        "-t",
+        "--threads",
+        type=between(1, MAX_THREADS),
+        metavar="N",
+        help="on the CPU (default: all but efficiency cores)",
     )
 
 

@@ -25,11 +25,13 @@ LAST_SECONDS = 1.5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
     add = parser.add_argument
-    add("models", nargs="*", metavar="MODEL", help=f"a folder, {options.MODEL_HELP} (default: all that `list` shows)")
+    models_help = f"a folder, {options.MODEL_HELP} (default: all that `list` shows)"
+    add("models", nargs="*", action="extend", metavar="MODEL", help=models_help)
+    options.add_model_options(parser, "models")
     replying.add_loading_arguments(parser)
     replying.add_sampling_arguments(parser, "the file's own, or 0.8")
     alias_help = "the name that a model goes by; of several, say which with NAME=MODEL"
-    add("--alias", action="append", default=[], metavar="NAME", help=alias_help)
+    add("-a", "--alias", action="append", default=[], metavar="NAME", help=alias_help)
     idle_help = "unload a model that has had no request for this long, such as 5m (default: never)"
     add("--idle-unload", type=options.duration, metavar="TIME", help=idle_help)
     add("--host", default="127.0.0.1", help="default: 127.0.0.1")
@@ -51,7 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="a host name that it answers to, besides localhost",
     )
-    add("--parallel", type=options.between(1, 240), default=32, metavar="N", help="replies at once (default: 32)")
+    add(
+        "-np", "--parallel", type=options.between(1, 240), default=32, metavar="N", help="replies at once (default: 32)"
+    )
     add(
         "--queue",
         type=options.between(0, 10**5),

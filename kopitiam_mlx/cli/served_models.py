@@ -128,8 +128,7 @@ class CommandLoader(ModelLoader):
             cache_memory=arguments.cache_memory,
             share=share if self._is_shared else None,
         )
-        given = replying.reply_options(arguments)
-        engine.defaults |= {name: value for name, value in given.items() if value is not None}
+        engine.defaults |= replying.reply_options(arguments)
         replying.note_missing_template(engine)
         for line in _description_of(engine):
             log.info(f"{printable(model.name)}: {line}" if self._is_shared else line)

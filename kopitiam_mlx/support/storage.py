@@ -1,6 +1,7 @@
 """Writing files so that a reader sees the old content or the new, never a part."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -13,11 +14,12 @@ from ..errors import ReportError
 from . import host
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """Write a file under another name, and then rename it into place."""
+def write_atomically(path: Path, content: str | bytes, is_private: bool = False) -> None:
+    """Write a file under another name, and then rename it into place. Only its owner can read a private one."""
     temporary = path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
-        with temporary.open("xb") as stream:
+        opener = functools.partial(os.open, mode=0o600 if is_private else 0o666)
+        with open(temporary, "xb", opener=opener) as stream:
             stream.write(content.encode() if isinstance(content, str) else content)
             stream.flush()
             os.fsync(stream.fileno())
@@ -39,11 +41,11 @@ def check_destination(path: Path, replace: bool, advice: str = ", or pass --forc
         raise ReportError(f"{path} can't be written: {error.strerror}") from error
 
 
-def save_text(path: Path, text: str) -> None:
+def save_text(path: Path, text: str, is_private: bool = False) -> None:
     """Write a user's file, and make any folders above it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text)
+        write_atomically(path, text, is_private)
     except OSError as error:
         raise ReportError(f"{path} can't be written: {error.strerror}") from error
 

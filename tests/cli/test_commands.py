@@ -151,7 +151,7 @@ def test_output_that_cannot_be_written_is_exit_2_and_at_most_one_line(tiny, comm
     if kind == "disk" and not Path("/dev/full").exists():
         pytest.skip("there is no /dev/full")
     name, *more = command.split()
-    given = {"--help": [], "show": [ROOT / "tests/data/report-version-1.json"], "generate": [tiny, "hi", "-m3"]}
+    given = {"--help": [], "show": [ROOT / "tests/data/report-version-1.json"], "generate": [tiny, "hi", "-n3"]}
     reading, out = (
         os.pipe() if kind == "pipe" else (os.open(os.devnull, os.O_RDONLY), os.open("/dev/full", os.O_WRONLY))
     )

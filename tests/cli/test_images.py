@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from kopitiam_mlx.cli import chat, replying
+from kopitiam_mlx.cli import chat, streaming
 from kopitiam_mlx.cli.images import with_dropped_files
 
 from ..helpers.seeing import picture
@@ -25,13 +25,18 @@ def shot(tmp_path):
 @pytest.fixture
 def rows_in_prompts(monkeypatch):
     counts = []
-    stream = replying.stream
-    monkeypatch.setattr(replying, "stream", lambda reply: counts.append(reply.prompt.count(ROW_ID)) or stream(reply))
+    stream = streaming.stream
+
+    def counting(reply, context):
+        counts.append(reply.prompt.count(ROW_ID))
+        stream(reply, context)
+
+    monkeypatch.setattr(streaming, "stream", counting)
     return counts
 
 
 def test_generate_takes_several_images(cli, shot, rows_in_prompts):
-    assert cli("generate", MODEL, "WHY?", "--image", shot, "--image", shot, "-m", "1")[0] == 0
+    assert cli("generate", MODEL, "WHY?", "--image", shot, "--image", shot, "-n", "1")[0] == 0
     assert rows_in_prompts == [2 * ROWS]
 
 
@@ -54,14 +59,14 @@ def test_generate_says_what_is_wrong(cli, shot, words, cause):
 def test_chat_sends_an_image_with_the_next_message_and_opens_no_other_piped_path(cli, shot, rows_in_prompts):
     lines = f"/image {shot}\nWHY?\nAND?\n/reset\n{shlex.quote(str(shot).replace(chr(39), ''))} NOW?\n"
     shot.with_name(shot.name.replace("'", "")).write_bytes(picture(1))
-    assert cli("chat", MODEL, "-m", "1", piped=lines.encode())[0] == 0
+    assert cli("chat", MODEL, "-n", "1", piped=lines.encode())[0] == 0
     assert rows_in_prompts == [ROWS, ROWS, 0]
 
 
 def test_a_file_dropped_into_chat_is_sent(cli, shot, rows_in_prompts, monkeypatch):
     monkeypatch.setattr(chat, "_is_typed", lambda: True)
-    monkeypatch.setattr(chat, "_typed", lambda: [f'"{shot}" ', f"AND {shot.as_uri()} ?"])
-    cli("chat", MODEL, "-m", "1")
+    monkeypatch.setattr(chat, "_typed", lambda _: [f'"{shot}" ', f"AND {shot.as_uri()} ?"])
+    cli("chat", MODEL, "-n", "1")
     assert rows_in_prompts == [2 * ROWS]
 
 

@@ -7,8 +7,9 @@ import sys
 import pexpect
 import pytest
 
-from kopitiam_mlx.cli import chat, replying
+from kopitiam_mlx.cli import chat, streaming
 
+from ..helpers.chatting import prompt_of, recorded_replies
 from ..helpers.scripted_models import write_scripted
 from ..helpers.tiny_models import write_tiny
 
@@ -19,7 +20,7 @@ def tiny(tmp_path):
 
 
 def test_a_prompt_is_the_same_however_it_is_given(cli, tiny):
-    status, out, err = cli("generate", tiny, "-p", "one\n\ntwo", "-m", "8")
+    status, out, err = cli("generate", tiny, "-p", "one\n\ntwo", "-n", "8")
     assert status == 0
     assert "reply: 8 tokens" in err
     assert "tokens/s" in err
@@ -29,24 +30,24 @@ def test_a_prompt_is_the_same_however_it_is_given(cli, tiny):
         (["-p", "two"], b"one\n"),
         (["two"], b"one"),
     ):
-        assert cli("generate", tiny, "-m", "8", *words, piped=piped)[1] == out
-    assert cli("generate", tiny, "two", "-m", "8")[1] != out
-    assert "prompt: 3 tokens" in cli("generate", tiny, "123", "--raw", "-m", "1")[2]
+        assert cli("generate", tiny, "-n", "8", *words, piped=piped)[1] == out
+    assert cli("generate", tiny, "two", "-n", "8")[1] != out
+    assert "prompt: 3 tokens" in cli("generate", tiny, "123", "--raw", "-n", "1")[2]
     assert "UTF-8" in cli("generate", tiny, piped=b"caf\xe9")[2]
     assert "give the prompt once" in cli("generate", tiny, "a", "-p", "b")[2]
 
 
 def test_a_seed_repeats_a_sample(cli, tiny):
-    options = ("--temp=1", "--top-k=50", "--top-p=0.9", "--min-p=0.01", "--repetition-penalty=1.1", "-m", "12")
+    options = ("--temp=1", "--top-k=50", "--top-p=0.9", "--min-p=0.01", "--repetition-penalty=1.1", "-n", "12")
     first, again, other = (cli("generate", tiny, "-p", "hi", *options, "--seed", seed)[1] for seed in (1, 1, 2))
     assert first == again != other
 
 
 def test_generate_is_greedy_and_chat_samples_as_the_file_says(cli, tmp_path):
     path = write_tiny(tmp_path, "llama", metadata={"general.sampling.temp": 5.0})
-    greedy = cli("generate", path, "hi", "-m", "12")[1]
-    assert greedy == cli("chat", path, "-m", "12", "--temp=0", piped=b"hi\n")[1]
-    assert greedy != cli("chat", path, "-m", "12", "--seed=1", piped=b"hi\n")[1]
+    greedy = cli("generate", path, "hi", "-n", "12")[1]
+    assert greedy == cli("chat", path, "-n", "12", "--temp=0", piped=b"hi\n")[1]
+    assert greedy != cli("chat", path, "-n", "12", "--seed=1", piped=b"hi\n")[1]
 
 
 def test_a_pipe_gets_reasoning_as_the_model_wrote_it(cli, tmp_path):
@@ -63,29 +64,25 @@ def test_a_prompt_past_the_context_is_refused(cli, tiny):
 
 def test_chat_remembers_until_it_is_reset(cli, tiny):
     status, _, err = cli(
-        "chat", tiny, "-m", "4", "--temp=0", piped=b"hi\nhi\n" + b"?" * 3000 + b"\n/help\nhi\n/quit\nunread\n"
+        "chat", tiny, "-n", "4", "--temp=0", piped=b"hi\nhi\n" + b"?" * 3000 + b"\n/help\nhi\n/quit\nunread\n"
     )
     assert status == 2
     assert err.count("reply: 4 tokens") == 3
     assert err.count("no room") == 1
     assert "/reset" in err
-    out = cli("chat", tiny, "-m", "4", "--temp=0", piped=b"hi\n/reset\nhi\n")[1]
-    assert out == cli("generate", tiny, "-p", "hi", "-m", "4")[1] * 2
+    out = cli("chat", tiny, "-n", "4", "--temp=0", piped=b"hi\n/reset\nhi\n")[1]
+    assert out == cli("generate", tiny, "-p", "hi", "-n", "4")[1] * 2
 
 
 def test_at_a_full_context_chat_drops_the_oldest_turns_and_keeps_the_system_prompt(cli, tmp_path, monkeypatch):
     path = write_scripted(tmp_path, ["ok"])
-    prompts = []
-    stream = replying.stream
-    monkeypatch.setattr(
-        replying, "stream", lambda reply: prompts.append(bytes(t + 33 for t in reply.prompt if t < 94)) or stream(reply)
-    )
+    replies = recorded_replies(monkeypatch)
     lines = b"".join(letter * 40 + b"\n" for letter in (b"A", b"B", b"C", b"D"))
     status, out, err = cli("chat", path, "--context=200", "--system=RULES", piped=lines)
     assert status == 0
     assert out == "ok\n" * 4
     assert err.count("dropped the oldest 1 turn") == 2
-    assert [word in prompts[-1] for word in (b"RULES", b"AAA", b"BBB", b"CCC", b"DDD")] == [
+    assert [word in prompt_of(replies[-1]) for word in ("RULES", "AAA", "BBB", "CCC", "DDD")] == [
         True,
         False,
         False,
@@ -95,23 +92,23 @@ def test_at_a_full_context_chat_drops_the_oldest_turns_and_keeps_the_system_prom
 
 
 @pytest.mark.parametrize("variant", ["llama", "gemma3"])
-def test_after_ctrl_c_replies_are_what_they_would_have_been(cli, tmp_path, monkeypatch, variant):
+def test_after_ctrl_c_and_undo_replies_are_what_they_would_have_been(cli, tmp_path, monkeypatch, variant):
     path = write_tiny(tmp_path, variant)
     replies = []
-    stream = replying.stream
+    stream = streaming.stream
 
-    def interrupted(reply):
+    def interrupted(reply, context):
         if reply.prompt.count(ord("!") - 33) > 9:
-            next(iter(reply))
+            next(piece for piece in reply if piece.text)
             raise KeyboardInterrupt
-        stream(reply)
+        stream(reply, context)
         replies.append(reply.tokens)
 
-    monkeypatch.setattr(replying, "stream", interrupted)
+    monkeypatch.setattr(streaming, "stream", interrupted)
     monkeypatch.setattr(chat, "_is_typed", lambda: True)
-    for lines in (["one", "two", "three"], ["one", "!" * 50, "two", "three"]):
-        monkeypatch.setattr(chat, "_typed", lines.copy)
-        assert cli("chat", path, "-m", "30", "--seed=3")[2].count("[dropped]") == len(lines) - 3
+    for lines in (["one", "two", "three"], ["one", "!" * 50, "/undo", "two", "three"]):
+        monkeypatch.setattr(chat, "_typed", lambda _, lines=lines: lines)
+        assert cli("chat", path, "-n", "30", "--seed=3")[2].count("[stopped") == lines.count("/undo")
     assert len(replies) == 6
     assert replies[:3] == replies[3:]
 
@@ -123,7 +120,7 @@ def test_a_broken_template_is_explained_and_a_missing_one_is_chatml(cli, tmp_pat
         ("", 0, "ChatML"),
     ):
         path = write_tiny(tmp_path, "llama", metadata={"tokenizer.chat_template": template})
-        status, _, err = cli("chat", path, "-m", "1", piped=b"hi\n")
+        status, _, err = cli("chat", path, "-n", "1", piped=b"hi\n")
         assert status == wanted
         assert cause in err
 
@@ -136,7 +133,7 @@ def test_typing_in_a_terminal(tmp_path, terminal):
     with pexpect.spawn(
         sys.executable,
         words,
-        env=os.environ | {"TERM": terminal, "PROMPT_TOOLKIT_NO_CPR": "1"},
+        env=os.environ | {"TERM": terminal, "PROMPT_TOOLKIT_NO_CPR": "1", "XDG_STATE_HOME": str(tmp_path)},
         timeout=120,
         encoding="utf-8",
     ) as child:

@@ -12,7 +12,7 @@ path = sys.argv[1]
 """
 GENERATE = """
 from kopitiam_mlx.cli import main
-assert main(["generate", path, "hello", "-m", "1", "--backend", sys.argv[2]]) == 0
+assert main(["generate", path, "hello", "-n", "1", "--backend", sys.argv[2]]) == 0
 print("\\nimported:", sorted({"mlx_lm", "transformers", "huggingface_hub"} & sys.modules.keys()))
 """
 THEN_MLX_LM = """

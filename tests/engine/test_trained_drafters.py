@@ -148,7 +148,7 @@ def test_a_matching_drafter_beside_the_model_is_used_and_named(with_drafters_bes
 
 @pytest.mark.parametrize("flag", ["--no-draft", "--no-speculate"])
 def test_it_can_be_turned_off(with_drafters_beside, cli, flag):
-    status, _, err = cli("generate", with_drafters_beside, "hi", "-m", 1, "--backend", "mlx", flag)
+    status, _, err = cli("generate", with_drafters_beside, "hi", "-n", 1, "--backend", "mlx", flag)
     assert status == 0
     assert "drafting" not in err
 

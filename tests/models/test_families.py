@@ -140,7 +140,7 @@ def test_any_setting_may_be_wrong_and_any_tensor_missing(name):
 def test_the_commands_run_them(cli, name):
     path = oracle(name).path
     model, tokenizer = km.load(path)
-    status, out, _ = cli("generate", path, "-p", "once", "-m", "9")
+    status, out, _ = cli("generate", path, "-p", "once", "-n", "9")
     assert status == 0
     assert out.strip() == mlx_lm.generate(model, tokenizer, "once", max_tokens=9).strip()
 
