@@ -69,5 +69,5 @@ def test_the_commands_pass_it_on(cli, path, monkeypatch):
         close(engine, **options)
 
     monkeypatch.setattr(km.Engine, "close", noting_close)
-    assert cli("generate", path, "hi", "-m2", "--backend=cpu", "--cache-type=q8_0")[0] == 0
+    assert cli("generate", path, "hi", "-n2", "--backend=cpu", "--cache-type=q8_0")[0] == 0
     assert set(types) == {CacheType.Q8_0}

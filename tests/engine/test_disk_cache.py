@@ -333,7 +333,7 @@ def test_a_server_that_is_stopped_finishes_a_slow_save(folder, stop_signal):
 
 def test_the_commands_take_a_folder_and_refuse_a_wrong_one(cli, folder, tmp_path):
     path = write_tiny(tmp_path, "llama")
-    words = ("generate", path, "?" * 100, "--raw", "-m1")
+    words = ("generate", path, "?" * 100, "--raw", "-n1")
     assert "prompt: 100 tokens" in cli(*words, "--cache-dir", folder)[2]
     assert "prompt: 1 token," in cli(*words, "--cache-dir", folder, "--cache-disk=1G")[2]
     assert "needs a folder" in cli(*words, "--cache-disk=1G")[2]

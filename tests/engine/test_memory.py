@@ -122,7 +122,7 @@ def test_the_wired_limit_is_the_loaded_weights_and_changes_only_with_them(tmp_pa
 
 def test_no_wire_never_sets_the_limit(tmp_path, kernels_win, wired_limits, cli):
     path = write_tiny(tmp_path, "llama", "Q8_0")
-    status, _, _ = cli("generate", path, "hi", "-m1", "--no-wire", "--draft", path)
+    status, _, _ = cli("generate", path, "hi", "-n1", "--no-wire", "--draft", path)
     assert status == 0
     assert wired_limits == []
 
