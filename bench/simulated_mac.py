@@ -3,15 +3,32 @@
 import os
 import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 
 from kopitiam_mlx.cli import main
 from tests.helpers import macs
 
+
+def become_mac():
+    macs.become(pytest.MonkeyPatch(), macs.Mac("Simulated Apple M1", 8, macs.M1().cores, virtual=True))
+
+
+def _pass_on_to_new_processes(folder):
+    """Python imports `sitecustomize` as it starts, so a server or a part of `report` is the same Mac."""
+    Path(folder, "sitecustomize.py").write_text("from bench.simulated_mac import become_mac\n\nbecome_mac()\n")
+    paths = [folder, str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
 if __name__ == "__main__":
     print("This Mac is simulated: its results are checked, but its times are not any GPU's.", file=sys.stderr)
-    macs.become(pytest.MonkeyPatch(), macs.Mac("Simulated Apple M1", 8, macs.M1().cores, virtual=True))
+    become_mac()
+    words = sys.argv[1:]
+    if words[:1] == ["report"]:
+        words.append("--tiny")  # The simulator would take days over the real sizes.
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KOPITIAM_CACHE"] = folder  # Choices of kernels that were timed here mustn't be kept.
-        sys.exit(main())
+        _pass_on_to_new_processes(folder)
+        sys.exit(main(words))

@@ -5,19 +5,20 @@ import functools
 import re
 import shlex
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..bench.workloads.presets import DEFAULT_PRESET, DEFAULT_QUANT, PRESETS
 from ..bench.workloads.tasks import TASKS, TEXT_SETS
-from ..errors import InputError
+from ..errors import InputError, KopitiamError
 from ..runner.cache_types import CacheType
 from . import options
 
 if TYPE_CHECKING:
     from ..bench.measure.planning import BenchRequest
     from ..bench.report.records import Report, WorkloadKind
+    from ..files.naming import Whereabouts
 
 MAX_LENGTH = 65_536
 MAX_PARALLEL = 64
@@ -26,6 +27,8 @@ MAX_WIDTH = 1 << 20  # of either side of a --shape
 DEFAULT_BLOCK_LENGTHS = (1, 8, 64)
 DEFAULT_PROMPT_LENGTHS = (512,)
 DEFAULT_GENERATED = 32
+DEFAULT_CONTEXT = 8192
+MAX_CONTEXT = 1 << 24
 _RANGE = re.compile(r"(?P<first>\d+)(?:-(?P<last>\d+)(?::(?P<times>x?)(?P<step>\d+))?)?")
 
 
@@ -160,6 +163,12 @@ def _add_whole_model_options(parser: argparse.ArgumentParser) -> None:
     add("--depth", type=functools.partial(lengths, least=0), metavar="LIST", help="context before the timed part")
     add("--parallel", type=functools.partial(lengths, most=MAX_PARALLEL), metavar="LIST", help="sequences at once")
     add("--baseline", metavar="MODEL", help="to measure quality against (default: the most precise one given)")
+    add(
+        "--context",
+        type=options.between(1, MAX_CONTEXT),
+        metavar="N",
+        help=f"that the advised file must have room for (default: {DEFAULT_CONTEXT})",
+    )
     add("--text", type=Path, metavar="FILE", help="to measure quality on (default: a bundled mix of prose and code)")
     add("--cache-type", type=_cache_types, metavar="LIST", help=f"KV caches to compare, of {', '.join(CacheType)}")
     add("--no-quality", action="store_true", help="measure only speed and memory")
@@ -176,21 +185,27 @@ def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     from ..bench.measure import harness
     from ..bench.report import figures
+    from ..files.naming import locate
     from ..support.progress import progress_bar
     from ..support.threads import set_threads
 
     _check_options_go_together(arguments)
     _check_destinations(arguments)
     set_threads(arguments.threads)
+    baselines = [] if arguments.baseline is None else [arguments.baseline]
+    located = {typed: locate(typed) for typed in dict.fromkeys([*arguments.models, *baselines])}
     with progress_bar() as progress:
-        report = harness.measure(_request(arguments), _public_command(arguments), progress)
+        progress("reading and planning", 0)
+        report = harness.measure(_request(arguments, located), _public_command(arguments, located), progress)
     if not any(workload.rows for workload in report.workloads):
         print("kopitiam-mlx: interrupted before any row was finished; nothing was written", file=sys.stderr)
         return options.INTERRUPTED
     try:
         _save(report, arguments)
-    finally:  # The measurements are shown even if they couldn't be saved.
-        _show(report, arguments)
+    except KopitiamError:  # The measurements are shown whole if they couldn't be saved.
+        _show(report, arguments, saved_page=None)
+        raise
+    _show(report, arguments, saved_page=arguments.report and arguments.report / "report.md")
     if report.partial:
         return options.INTERRUPTED
     return options.MISS if figures.faults(report) else 0
@@ -214,13 +229,13 @@ def _check_options_go_together(arguments: argparse.Namespace) -> None:
     if has_model and (arguments.preset or arguments.shape or arguments.quant):
         raise InputError("--preset, --shape and --quant describe a synthetic file, so they can't go with MODEL")
     block_options = ("layer", "expert", "activation", "shape")
-    model_options = ("gen", "depth", "parallel", "baseline", "text", "cache_type", "no_quality")
+    model_options = ("gen", "depth", "parallel", "baseline", "context", "text", "cache_type", "no_quality")
     rules = (
         _OptionRule(block_options, kind == "block", "is for one block, not for a whole model"),
         _OptionRule(model_options, kind == "model", "needs --whole-model"),
         _OptionRule(("seq", "whole_model"), kind != "serving", "can't go with --serving"),
         _OptionRule(("tasks", "texts"), kind == "serving", "needs --serving"),
-        _OptionRule(("expert", "baseline", "text"), has_model, "needs a MODEL"),
+        _OptionRule(("expert", "baseline", "context", "text"), has_model, "needs a MODEL"),
         _OptionRule(("layer",), has_model or not arguments.layer, "needs a MODEL"),  # A synthetic file has a layer 0.
         _OptionRule(("baseline", "text"), not arguments.no_quality, "can't go with --no-quality"),
     )
@@ -235,14 +250,14 @@ def _was_given(value: object) -> bool:
     return value is not None and value is not False and value != []
 
 
-def _request(arguments: argparse.Namespace) -> "BenchRequest":
+def _request(arguments: argparse.Namespace, located: "Mapping[str, Whereabouts]") -> "BenchRequest":
     from ..bench.measure.planning import BenchRequest
 
     default_lengths = DEFAULT_PROMPT_LENGTHS if arguments.whole_model else DEFAULT_BLOCK_LENGTHS
     return BenchRequest(
         kind=_kind(arguments),
         lengths=arguments.seq or default_lengths,
-        models=arguments.models,
+        models=[located[typed] for typed in arguments.models],
         shapes=[*arguments.preset, *arguments.shape] or [DEFAULT_PRESET],
         quants=[quant.upper() for quant in arguments.quant] or [DEFAULT_QUANT],
         dtype=arguments.dtype,
@@ -257,7 +272,8 @@ def _request(arguments: argparse.Namespace) -> "BenchRequest":
         depths=arguments.depth or (),
         parallel=arguments.parallel or (1,),
         quality=not arguments.no_quality,
-        baseline=arguments.baseline,
+        baseline=located.get(arguments.baseline),
+        context=arguments.context or DEFAULT_CONTEXT,
         text=arguments.text,
         cache_types=arguments.cache_type or (),
         tasks=arguments.tasks or (),
@@ -265,8 +281,8 @@ def _request(arguments: argparse.Namespace) -> "BenchRequest":
     )
 
 
-def _public_command(arguments: argparse.Namespace) -> str:
-    """The command to record in the report: without its destinations, and without the folders above its files."""
+def _public_command(arguments: argparse.Namespace, located: "Mapping[str, Whereabouts]") -> str:
+    """The command to record in the report: with no destinations, and with its files' own names and no folders."""
     from ..bench.measure.planning import public_name
 
     kept = ["kopitiam-mlx"]
@@ -276,9 +292,9 @@ def _public_command(arguments: argparse.Namespace) -> str:
         if option in ("--report", "--json", "--baseline", "--text"):
             path = value if equals else next(words)
             if option in ("--baseline", "--text"):
-                kept += [option, public_name(path)]
+                kept += [option, public_name(located[path].name if path in located else path)]
         elif option != "--force":
-            kept.append(public_name(word) if word in arguments.models else word)
+            kept.append(public_name(located[word].name) if word in arguments.models else word)
     return shlex.join(kept)
 
 
@@ -307,12 +323,16 @@ def _save(report: "Report", arguments: argparse.Namespace) -> None:
         saving.save_folder(report, arguments.report)
 
 
-def _show(report: "Report", arguments: argparse.Namespace) -> None:
+def _show(report: "Report", arguments: argparse.Namespace, saved_page: Path | None) -> None:
     from ..bench.render import terminal
     from ..bench.report.records import to_json
-    from ..support.output import standard_console
+    from ..support.output import plain, standard_console
 
     if arguments.json == "-":
         sys.stdout.write(to_json(report))
+    elif saved_page:
+        console = standard_console()
+        console.print(plain(f"The detail is in {saved_page}.", "dim"), soft_wrap=True)
+        terminal.print_answer(report, console)
     else:
         terminal.print_report(report, standard_console())

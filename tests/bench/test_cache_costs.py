@@ -40,9 +40,7 @@ def test_each_type_is_timed_scored_and_shown(cli, tmp_path):
     text = tmp_path / "text.txt"
     text.write_text(quality_text()[:1500])
     quick = ("--whole-model", "--seq=8", "--gen=2", "--budget=0.01", "--contenders=cpu", "--text", text)
-    status, out, _ = cli(
-        "bench", write_tiny(tmp_path, "llama"), *quick, "--cache-type=q8_0", "--report", tmp_path / "r"
-    )
+    status, _, _ = cli("bench", write_tiny(tmp_path, "llama"), *quick, "--cache-type=q8_0", "--report", tmp_path / "r")
     assert status == 0
     (workload,) = read_report(str(tmp_path / "r")).workloads
     assert [result.contender for result in workload.rows[0].results if result.samples] == ["cpu", "cpu:q8_0"]
@@ -50,7 +48,7 @@ def test_each_type_is_timed_scored_and_shown(cli, tmp_path):
     assert plain.quality.divergence is None
     assert quantized.quality.divergence.value > 0
     assert quantized.bytes_per_token < plain.bytes_per_token
-    assert "with its f16 cache" in out
+    assert "with its f16 cache" in cli("show", tmp_path / "r")[1]
     assert "| cpu | q8_0 |" in (tmp_path / "r/report.md").read_text()
 
 

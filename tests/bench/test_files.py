@@ -20,8 +20,9 @@ from kopitiam_mlx.bench.measure import footprint, quality
 from kopitiam_mlx.bench.measure.model_run import RowSizes, work_of
 from kopitiam_mlx.bench.render import prose
 from kopitiam_mlx.bench.report import files
-from kopitiam_mlx.bench.report.records import Interval, Quality, Row, read_report
+from kopitiam_mlx.bench.report.records import Row, read_report
 from kopitiam_mlx.bench.workloads.tasks import quality_text
+from kopitiam_mlx.files import library
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.models.describing.description import describe
 from kopitiam_mlx.models.running.runtime import runner_for
@@ -61,6 +62,7 @@ def test_quality_is_what_the_logits_of_each_windows_second_half_say(tmp_path, va
     _, tokenizer = loaded[0]
     ids = tokenizer.encode(TEXT)
     losses = []
+    baseline_losses = []
     divergences = []
     agreements = []
     for start in range(0, len(ids) - 511, 512):
@@ -69,13 +71,16 @@ def test_quality_is_what_the_logits_of_each_windows_second_half_say(tmp_path, va
         for position in range(256, 511):
             truth, found = (each[position] for each in probabilities)
             losses.append(-math.log(found[window[position + 1]]))
+            baseline_losses.append(-math.log(truth[window[position + 1]]))
             divergences.append((truth * np.log(truth / found)).sum())
             agreements.append(truth.argmax() == found.argmax())
     base, other = qualities(paths, backend=backend_name)
     assert base.divergence is None
     assert other.tokens == len(losses)
     wanted = math.exp(np.mean(losses)), np.mean(divergences), np.mean(agreements)
-    for interval, value in zip((other.perplexity, other.divergence, other.agreement), wanted, strict=True):
+    wanted += (wanted[0] / math.exp(np.mean(baseline_losses)),)
+    intervals = other.perplexity, other.divergence, other.agreement, other.perplexity_ratio
+    for interval, value in zip(intervals, wanted, strict=True):
         assert interval.value == pytest.approx(value, rel=1e-3)
         assert interval.low <= value <= interval.high
 
@@ -118,18 +123,18 @@ def test_several_files_give_one_table_a_plot_and_a_verdict(cli, tmp_path):
     report = read_report(str(out_folder))
     words = " ".join(out.split())
     assert status == 0
-    assert max(map(len, out.splitlines())) <= 80
+    assert max(map(len, out.splitlines()[1:])) <= 80  # The first line has a path.
     for workload, path in zip(report.workloads, paths, strict=True):
         assert workload.quality.baseline == "tiny-F16.gguf"
         assert (workload.quality.divergence is None) == (path.name == "tiny-F16.gguf")
         assert workload.file_bytes == path.stat().st_size
         assert workload.rows[1].limits["cpu_bandwidth"]
-    for part in ("KL", "perpl.", "No other file beats these", "Q4_0", "bits"):
+    for part in ("KL", "perpl.", "Smallest with a negligible loss", "Q4_0", "with a context of 2,048"):
         assert part in words
     assert "private" not in report.command
     assert all(row["perplexity"] for row in csv.DictReader((out_folder / "report.csv").open()))
     assert any("Q8_0" in words for words in ElementTree.parse(out_folder / "files.svg").getroot().itertext())
-    assert cli("show", out_folder)[1] == out
+    assert cli("show", out_folder)[1].endswith(out.partition("\n")[2])
     against = json.loads(cli("bench", paths[0], *QUICK, "--text", text, "--baseline", paths[2], "--json=-")[1])
     assert against["workloads"][0]["quality"]["baseline"] == "tiny-Q8_0.gguf"
 
@@ -139,6 +144,31 @@ def test_several_files_work_for_the_block_too_even_with_one_name(cli, tmp_path):
     paths = write_tiny(tmp_path, "llama", "Q8_0"), write_tiny(tmp_path / "other", "llama", "Q4_0")
     out = cli("bench", *paths, "--seq=1", "--budget=0.01", "--contenders=cpu", "--json=-")[1]
     assert [w["name"] for w in json.loads(out)["workloads"]] == [f"llama.gguf ({n}), layer 0" for n in (1, 2)]
+
+
+def test_a_model_given_as_a_folder_is_named_by_its_file(cli, tmp_path):
+    (tmp_path / "private").mkdir()
+    tiny(tmp_path / "private", "Q8_0")
+    out = cli("bench", tmp_path / "private", "--seq=1", "--budget=0.01", "--contenders=cpu", "--json=-")[1]
+    assert json.loads(out)["workloads"][0]["name"] == "tiny-Q8_0.gguf, layer 0"
+    assert json.loads(out)["command"].startswith("kopitiam-mlx bench tiny-Q8_0.gguf ")
+    assert "private" not in out
+
+
+def test_a_model_given_by_a_part_of_its_name_is_named_in_full(cli, tmp_path, monkeypatch):
+    listed = library.LocalModel("someone/tiny:q8_0", tiny(tmp_path, "Q8_0"), next(iter(library.Origin)))
+    monkeypatch.setattr(library, "local_models", lambda: [listed])
+    _, out, err = cli("bench", "q8", *QUICK, "--no-quality", "--json=-")
+    assert json.loads(out)["workloads"][0]["name"] == "tiny:q8_0"
+    assert json.loads(out)["command"].startswith("kopitiam-mlx bench tiny:q8_0 ")
+    assert err.count("is taken to mean") == 1
+
+
+def test_a_ratio_of_perplexities_is_paired():
+    losses = np.random.default_rng(0).normal(3, 1, 32)
+    baseline, other = ([quality.ChunkScore(32, loss + extra) for loss in losses] for extra in (0, 0.05))
+    ratio = quality.quality_of(other, baseline, "base").perplexity_ratio
+    assert [ratio.low, ratio.high] == pytest.approx([math.exp(0.05)] * 2)
 
 
 def test_a_text_as_people_save_it_gives_the_same_tokens(tmp_path):
@@ -168,25 +198,6 @@ def test_what_cannot_be_compared_is_refused_before_anything_is_timed(cli, tmp_pa
         assert status == 2
         assert cause in err
     assert "--gen needs --whole-model" in cli("bench", path, "--gen=4")[2]
-
-
-def test_only_files_that_no_other_beats_in_all_three_are_named():
-    report = make_report()
-    report.workloads = []
-    for name, size, seconds, divergence in (
-        ("big", 9, 3, None),
-        ("small", 3, 2, 0.2),
-        ("quick", 4, 1, 0.3),
-        ("poor", 4, 2.5, 0.25),
-    ):
-        (workload,) = make_report(ours=(1, seconds), name=name, noise=0).workloads
-        as_whole_model(workload, file_bytes=size)
-        workload.quality = Quality(tokens=9, baseline="big", perplexity=Interval(1, 1, 1))
-        if divergence:
-            workload.quality.divergence = Interval(divergence, divergence, divergence)
-        report.workloads.append(workload)
-    found = files.files(report)
-    assert [file.workload.name for file in found if files.is_unbeaten(file, found)] == ["big", "small", "quick"]
 
 
 @pytest.mark.parametrize(("second", "is_told"), [(44e9, False), (80e9, True)])

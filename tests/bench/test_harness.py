@@ -4,20 +4,20 @@ import getpass
 import json
 import re
 import socket
+import sys
 import time
 
 import pytest
 
 from kopitiam_mlx.bench import contenders
-from kopitiam_mlx.bench.contenders import ggml
+from kopitiam_mlx.bench.contenders import ggml, ggml_library
 from kopitiam_mlx.bench.hardware import load
 from kopitiam_mlx.bench.measure import block_run
 from kopitiam_mlx.bench.render.saving import REPORT_FILES
 from kopitiam_mlx.bench.report.records import read_report
 from kopitiam_mlx.bench.workloads.synthetic import block_tensors
 from kopitiam_mlx.cli.bench import lengths
-from kopitiam_mlx.errors import require_extra
-from kopitiam_mlx.support import capacity
+from kopitiam_mlx.support import capacity, host
 
 from ..helpers.builders import REAL_LAYER
 from ..helpers.tiny_models import write_tiny
@@ -41,7 +41,9 @@ def test_every_contender_is_checked_and_timed_or_says_why_not(cli, dtype):
     ran = {entrant["name"] for entrant in workload["entrants"] if not entrant["unavailable"]}
     assert status == 0
     assert {"cpu", "mlx", "stock", "dense", "numpy"} <= ran
-    assert {"metal", "llama.cpp"} <= {entrant["name"] for entrant in workload["entrants"]}
+    listed = {entrant["name"] for entrant in workload["entrants"]}
+    assert "llama.cpp" in listed
+    assert ("metal" in listed) == bool(host.current.metal)
     for entrant in workload["entrants"]:
         if entrant["name"] in ran:
             assert entrant["copies"] > 1
@@ -59,7 +61,7 @@ def test_a_report_is_complete_private_and_shown_again_as_it_was(cli, tmp_path):
     status, out, _ = cli("bench", REAL_LAYER, "--seq=1", "--budget=0.01", TWO, "--threads=1", "--report", folder)
     assert status == 0
     assert sorted(path.name for path in folder.iterdir()) == sorted({*REPORT_FILES} - {"files.svg"})
-    assert cli("show", folder)[1] == out
+    assert cli("show", folder)[1].endswith(out.partition("\n")[2])
     assert read_report(str(folder)).settings["threads"] == "1"
     for path in folder.iterdir():
         words = set(path.read_text().replace('"', " ").replace("/", " ").split())
@@ -186,16 +188,23 @@ def test_bad_lengths_are_refused(text):
         lengths(text)
 
 
-def test_the_first_lines_say_what_ran_and_how_to_get_llama_cpp(cli, monkeypatch):
-    def missing(*_):
-        require_extra("no_such_module", "llama-cpp", "llama.cpp")
+@pytest.fixture
+def without_llama_cpp(monkeypatch):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
+    monkeypatch.setattr(ggml, "device", lambda *_: ggml_library.library.__wrapped__())
 
-    monkeypatch.setattr(ggml, "device", missing)
-    first = " ".join(cli(*SMALL, "--contenders=cpu,numpy,llama.cpp")[1].partition("\n\n")[0].split())
+
+def test_a_saved_report_says_once_how_to_get_llama_cpp(cli, without_llama_cpp, tmp_path):
+    cli(*SMALL, "--quant=Q8_0,F16", "--seq=1", "--contenders=cpu,llama.cpp", "--report", tmp_path)
+    assert "".join(path.read_text() for path in tmp_path.glob("report.*")).count("pip install") == 1
+
+
+def test_the_last_lines_say_what_ran_and_how_to_get_llama_cpp(cli, without_llama_cpp):
+    last = " ".join(cli(*SMALL, "--contenders=cpu,numpy,llama.cpp")[1].rpartition("\n\n")[2].split())
     assert re.fullmatch(
         r"Timed one feed-forward block of 64x128 Q4_0 .* Our cpu backend, against .* 1 token: \S+ tokens/s, .*numpy.* "
         r"3 tokens: .* Every check .* passed. To compare with llama.cpp, run pip install .*",
-        first,
+        last,
     )
 
 

@@ -39,7 +39,7 @@ def test_the_figures_follow_from_the_samples():
     assert peer.speedup.value == 1
 
 
-def test_the_table_fits_80_columns_and_follows_a_summary(cli, tmp_path):
+def test_the_table_fits_80_columns_and_a_summary_follows(cli, tmp_path):
     report = make_report(ours=(1e-5, 20), peer=(2e-2, 60), lengths=(1, 65536), noise=0.8)
     workload = report.workloads[0]
     workload.rows[0].results[0].queued_samples = samples(1e-5)
@@ -53,7 +53,7 @@ def test_the_table_fits_80_columns_and_follows_a_summary(cli, tmp_path):
         assert "for one block, not for a model" in out
         assert ("queued" in out) == (shown is report)
         assert ("skipped: too slow" in out) == (shown is report)
-    assert out.splitlines()[2:4] == [
+    assert out.splitlines()[-3:-1] == [
         "  1 token: 1000 tokens/s, 2.00x llama.cpp (2.00 to 2.00)",
         "  8 tokens: 4000 tokens/s, 3.00x llama.cpp (3.00 to 3.00)",
     ]
@@ -159,7 +159,7 @@ def test_any_one_changed_value_renders_or_is_refused(tmp_path, data, value):
     if data.draw(st.booleans()):
         workload = as_whole_model(report.workloads[0], file_bytes=9)
         workload.parameters = 9
-        workload.quality = Quality(9, "base", *[Interval(0.5, 0.4, 0.6)] * 3)
+        workload.quality = Quality(9, "base", *[Interval(0.5, 0.4, 0.6)] * 4)
     content = json.loads(to_json(report))
     places = list(_places(content))
     container, key = places[data.draw(st.integers(0, len(places) - 1))]

@@ -38,13 +38,16 @@ class FakeMachine:
 
         return Subject(run, **options)
 
-    def sample(self, *subjects, precision=0.02, budget=100, deadline=math.inf):
+    def timer(self, precision=0.02, budget=100):
         def watch(helpers):
             since = self.time
             return lambda: any(start < self.time and since < end for start, end in self.busy_spans)
 
         clock = Clock(now=lambda: self.time, cpu=lambda: self.cpu_time, sleep=self.sleep, watch=watch)
-        return Timer(precision, budget, clock).sample(subjects, deadline=deadline)
+        return Timer(precision, budget, clock)
+
+    def sample(self, *subjects, precision=0.02, budget=100, deadline=math.inf):
+        return self.timer(precision, budget).sample(subjects, deadline=deadline)
 
 
 def noisy(seconds, noise):
@@ -135,6 +138,17 @@ def test_a_machine_that_stays_disturbed_is_called_busy_and_its_rounds_are_kept()
     assert is_busy
     assert max(subject.samples) != pytest.approx(0.02)
     assert len(subject.samples) >= 6
+
+
+def test_the_retakes_of_all_rows_together_are_bounded():
+    machine = FakeMachine()
+    machine.busy_spans.append((0, 1e9))
+    timer = machine.timer(budget=3)
+    subjects = [machine.subject("a", 0.1) for _ in range(10)]
+    for subject in subjects:
+        timer.sample([subject])
+    needed = sum(subject.warm_seconds + sum(subject.samples) for subject in subjects)
+    assert needed < machine.time < needed + sampling.RETAKE_SECONDS + 1
 
 
 def test_other_processes_use_of_the_cpu_is_told_from_our_own(monkeypatch):

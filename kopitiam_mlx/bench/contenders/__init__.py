@@ -49,8 +49,11 @@ def select(names: Sequence[str] | None, known: Sequence[str]) -> list[str]:
     """Expand the names that a user gave into the contenders to run, in order.
 
     A name brings its variants (`name:...`) along. `auto` is this machine's backend, which comes first by default.
+    Without Metal, a contender that needs it is left out unless it is named.
     """
     families = [name.partition(":")[0] for name in known]
+    if not host.current.metal:
+        families = [family for family in families if family != "metal"]
     chosen = []
     for name in names or ["auto", *families]:
         if name == "auto":

@@ -8,7 +8,8 @@ from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ...errors import UnsupportedError, require_extra
+from ...errors import UnsupportedError
+from ..report.records import NOT_INSTALLED
 
 
 class InitParams(ctypes.Structure):
@@ -64,9 +65,9 @@ SILENT_LOG = ctypes.CFUNCTYPE(None, c_int, c_char_p, c_void_p)(lambda *_: None)
 @functools.cache
 def library() -> ctypes.CDLL:
     """Load ggml, with its log silenced. Its functions are attributes of the result, without their prefix."""
-    require_extra("llama_cpp", "llama-cpp", "llama.cpp")
     package = importlib.util.find_spec("llama_cpp")
-    assert package and package.origin
+    if not (package and package.origin):
+        raise UnsupportedError(f"llama.cpp {NOT_INSTALLED}")
     # This is where llama-cpp-python looks for its own libraries.
     folder = os.environ.get("LLAMA_CPP_LIB_PATH") or Path(package.origin).with_name("lib")
     try:

@@ -10,6 +10,7 @@ from ...backends.base import FLOAT_DTYPES, dtype_name
 from ...errors import UnsupportedError
 from ...files.blocks import Blocks
 from ...files.model import open_model
+from ...files.naming import Whereabouts
 from ...formats.matrix import BlockWeights, InMemory, QuantizedMatrix
 from ...formats.types import FORMATS
 from ...support import host
@@ -32,6 +33,7 @@ class BlockPlan:
     def __init__(self, request: BenchRequest) -> None:
         self._request = request
         self._names = contenders.select(request.contenders, list(contenders.CONTENDERS))
+        self._timer = Timer(request.precision, request.budget)
         default_dtype = "float16" if host.current.gpu_is_default() else "float32"
         self._dtype = FLOAT_DTYPES[request.dtype or default_dtype]
 
@@ -43,11 +45,11 @@ class BlockPlan:
         shapes_and_quants = itertools.product(request.shapes, request.quants)
         return [self._plan_synthetic(shape, quant) for shape, quant in shapes_and_quants]
 
-    def _plan_model(self, model: str, public_name: str) -> Measurement:
+    def _plan_model(self, model: Whereabouts, public_name: str) -> Measurement:
         name = f"{public_name}, layer {self._request.layer}"
         if self._request.expert is not None:
             name += f", expert {self._request.expert}"
-        weights = self._weights_in(model)
+        weights = self._weights_in(model.path)
         return functools.partial(self._measure, name, weights, self._fit(weights))
 
     def _plan_synthetic(self, shape: str | tuple[int, int], quant: str) -> Measurement:
@@ -103,7 +105,7 @@ class BlockPlan:
         report.workloads.append(workload)
         report.notes += fit.notes(name)
         entering = self._contenders_for(weights) | dict.fromkeys(fit.dropped, Unavailable(fitting.DROPPED))
-        run = block_run.BlockRun(workload, weights, self._dtype, Timer(request.precision, request.budget))
+        run = block_run.BlockRun(workload, weights, self._dtype, self._timer)
         run.load_contenders(entering, fit.rotation, progress)
         run.measure_rows(request.lengths, progress)
 

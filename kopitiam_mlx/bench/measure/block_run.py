@@ -17,6 +17,7 @@ from ...support.arithmetic import ceil_div
 from ...support.progress import Reporter
 from ..contenders import OUR_CONTENDERS, Unavailable
 from ..contenders.base import Contender, TimedCall
+from ..report.privacy import without_paths
 from ..report.records import Entrant, Result, Row, Workload
 from .fitting import copy_count
 from .planning import progress_of_part
@@ -186,7 +187,7 @@ class BlockRun:
         except UnsupportedError as error:
             return Result(loaded.name, "skipped", str(error)), []
         except (RuntimeError, ValueError) as error:
-            return Result(loaded.name, "failed", _without_paths(str(error))[:_LONGEST_NOTE]), []
+            return Result(loaded.name, "failed", without_paths(" ".join(str(error).split()))[:_LONGEST_NOTE]), []
         errors = accuracy.row_errors(output, loaded.expected[np.arange(length) % DISTINCT_ROWS])
         return checked_result(loaded.name, errors.max(), loaded.contender.error_limit), calls
 
@@ -236,8 +237,3 @@ class BlockRun:
             loaded.seconds_by_length[length] = min(self._timer.seconds(lambda: evaluated(call)) for _ in range(2))
         except (UnsupportedError, RuntimeError, ValueError):
             return  # If this length has a row of its own, the row will report the error.
-
-
-def _without_paths(message: str) -> str:
-    """A path may hold a user's name, which must stay out of reports."""
-    return " ".join("<path>" if "/" in word else word for word in message.split())

@@ -75,7 +75,7 @@ def cache_costs(
                 )
     costs = []
     for cache_type, predictor in predictors.items():
-        quality = quality_of(scores[cache_type], CacheType.F16.value, is_baseline=cache_type is CacheType.F16)
+        quality = quality_of(scores[cache_type], scores[CacheType.F16], CacheType.F16.value)
         costs.append(CacheCost(name, cache_type.value, predictor.bytes_per_token, quality))
     return costs
 

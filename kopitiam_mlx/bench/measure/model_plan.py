@@ -21,7 +21,7 @@ from ..contenders.llama_peer import LLAMA_SETUPS
 from ..contenders.model_base import TimedWork
 from ..contenders.models import MODEL_CONTENDERS, OUR_BACKENDS, family_of, with_cache_types
 from ..hardware import limits, machine
-from ..report.records import Report, Workload
+from ..report.records import MemoryNeed, Report, Workload
 from ..workloads import tasks
 from ..workloads.presets import PRESETS
 from ..workloads.whole_models import model_contents
@@ -29,8 +29,13 @@ from . import footprint, quality, serving_run
 from .cache_costs import measure_cache_costs
 from .fitting import Fit, contenders_to_drop
 from .model_run import ModelRun, RowSizes, work_of
-from .planning import BenchRequest, Measurement, on_synthetic_file, public_name, public_names
+from .planning import BenchRequest, Measurement, on_synthetic_file, progress_between, public_name, public_names
 from .sampling import Timer
+
+# How far a file's progress has gone when each stage ends. Scoring its quality is the last.
+_LOADED = 0.3
+_TIMED = 0.75
+_MEMORY_MEASURED = 0.85
 
 
 class ModelPlan:
@@ -40,7 +45,9 @@ class ModelPlan:
         self._request = request
         self._names = _contender_names(request)
         self._sizes = RowSizes(request.lengths, request.generated, request.depths, request.parallel)
-        self._files = [open_model(model) for model in request.models]
+        self._files = [open_model(model.path) for model in request.models]
+        self._timer = Timer(request.precision, request.budget)  # Its bound on retakes is for all the files.
+        self._memory_needs: dict[Path, MemoryNeed] = {}
         self._scorer: quality.QualityScorer | None = None
         self._generation_probes: list[str] = []
         if len(self._files) > 1:
@@ -53,8 +60,11 @@ class ModelPlan:
         if not self._files:
             presets_and_quants = itertools.product(map(str, request.shapes), request.quants)
             return [self._plan_synthetic(preset, quant) for preset, quant in presets_and_quants]
-        for file in self._files:
-            self._fit(describe(file, request.dtype))  # This refuses a file that can't fit, before another is timed.
+        descriptions = [describe(file, request.dtype) for file in self._files]
+        context = min(request.context, *(description.context for description in descriptions))
+        for description in descriptions:
+            self._fit(description)  # This refuses a file that can't fit, before another is timed.
+            self._memory_needs[_path_of(description.file)] = _memory_need(description, context)
         self._scorer = self._quality_scorer()
         if self._scorer:
             cleanup.enter_context(self._scorer.opened())
@@ -101,9 +111,9 @@ class ModelPlan:
         if request.baseline is None:
             return max(named_files, key=lambda named_file: _bytes_per_parameter(named_file[0]))
         for model, named_file in zip(request.models, named_files, strict=True):
-            if Path(model).resolve() == Path(request.baseline).resolve():
+            if Path(model.path).resolve() == Path(request.baseline.path).resolve():
                 return named_file
-        return open_model(request.baseline), public_name(request.baseline)
+        return open_model(request.baseline.path), public_name(request.baseline.name)
 
     def _measure(self, name: str, file: ModelFile, report: Report, progress: Reporter) -> None:
         request = self._request
@@ -112,25 +122,25 @@ class ModelPlan:
         workload = self._new_workload(name, file, description)
         report.workloads.append(workload)
         report.notes += fit.notes(name)
-        timer = Timer(request.precision, request.budget)
-        path = file.tensor("token_embd.weight").file.path
+        timer = self._timer
+        path = _path_of(file)
         if request.kind == "serving":
             serving = serving_run.ServingRun(workload, path, description, request.text_set, timer)
             serving.run(self._names, fit.dropped, self._serving_tasks(), progress)
             return
 
         run = ModelRun(workload, path, description, timer)
-        run.load_contenders(self._names, fit.dropped, progress)
-        run.measure_rows(self._sizes, self._generation_probes, progress)
+        report.notes += run.load_contenders(self._names, fit.dropped, progress_between(progress, 0, _LOADED))
+        run.measure_rows(self._sizes, self._generation_probes, progress_between(progress, _LOADED, _TIMED))
         del run  # The contenders must be freed before the model is loaded again.
         if ours := workload.first_of_ours():
             gc.collect()
-            progress("measuring memory", 1)
+            progress("measuring memory", _TIMED)
             first_row = work_of(workload.rows[0], description.vocabulary)
             with_a_decode_step = TimedWork(first_row.prompts, first_row.cached_lengths, generated=2)
             workload.peak_bytes = footprint.peak_bytes(path, family_of(ours.name), request.dtype, with_a_decode_step)
             if self._scorer:
-                workload.quality = self._scorer.quality(file, progress)
+                workload.quality = self._scorer.quality(file, progress_between(progress, _MEMORY_MEASURED, 1))
         if self._scorer and request.cache_types:
             measure_cache_costs(workload, path, description, request.cache_types, self._scorer.windows, progress)
 
@@ -150,6 +160,7 @@ class ModelPlan:
             rows=[],
             file_bytes=sum(shard.stat().st_size for shard in shards),
             parameters=file.parameters,
+            memory_need=self._memory_needs.get(_path_of(file)),
         )
 
     def _serving_tasks(self) -> Sequence[str]:
@@ -170,6 +181,18 @@ def _contender_names(request: BenchRequest) -> list[str]:
     if request.kind == "serving" and not can_serve:
         raise InputError("with --serving, the contenders are one of our backends and then any of llama.cpp's")
     return with_cache_types(names, request.cache_types)
+
+
+def _path_of(file: ModelFile) -> Path:
+    return file.tensor("token_embd.weight").file.path
+
+
+def _memory_need(description: Description, context: int) -> MemoryNeed:
+    """It is of the default backend. It must be found before the run takes any of the machine's memory."""
+    costs = Footprint(description, get_backend("auto"))
+    usable = capacity.usable_memory() + costs.off_gpu_bytes
+    running = costs.least_step_bytes(context) + costs.cache_layout.cache_bytes(context)
+    return MemoryNeed(context, costs.weight_bytes + costs.pool_bytes(usable) + running, usable)
 
 
 def _bytes_per_parameter(file: ModelFile) -> float:

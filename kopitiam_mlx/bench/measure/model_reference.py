@@ -4,8 +4,11 @@ How far rounding moves logits depends on the model: from 2% in a shallow one to 
 the reference is run twice, the second time with activations rounded to int8, and that difference sets the limit.
 """
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +23,7 @@ from ...models.loading import build_model
 from ...reference import accuracy
 from ..contenders.lone_sequence import LoneSequence
 from ..contenders.model_base import Extend
+from . import sampled_products
 
 PROMPT_LENGTH = 4  # A wrong RoPE shows from the third token on.
 SPAN_LENGTH = 20  # positions that are compared, one decode step apart
@@ -28,34 +32,78 @@ MOST_ROUNDING_ERROR = 0.15  # Where rounding alone moves the logits further, a f
 LEAST_POSITIONS = 7  # Their median is judged, since at any one a nearly tied router may choose another expert.
 MARGIN = 3.0  # The limit is this many times the error that rounding causes.
 LONGEST_WINDOW = 2048  # The reference would take too long to pass a longer sliding window.
+MOST_SECONDS = 60  # A span whose reference isn't ready by then is left out.
+
+Product = Callable[[np.ndarray, QuantizedMatrix], np.ndarray]
+
+
+class _OutOfTimeError(Exception):
+    pass
+
+
+class _TimedProducts:
+    """The reference's products, which report their progress and stop at a deadline."""
+
+    def __init__(self, description: Description, passes: int, on_progress: Callable[[float], None]) -> None:
+        self._on_progress = on_progress
+        self._deadline = time.monotonic() + MOST_SECONDS
+        self._all_weights = passes * sum(math.prod(matrix.shape) for matrix in description.matrices)
+        self._weights_done = 0
+
+    def __call__(self, x: np.ndarray, matrix: QuantizedMatrix) -> np.ndarray:
+        if time.monotonic() > self._deadline:
+            raise _OutOfTimeError
+        self._on_progress(self._weights_done / self._all_weights)
+        self._weights_done = min(self._weights_done + math.prod(matrix.shape), self._all_weights)
+        return sampled_products.product(x, matrix)
 
 
 class LogitsCheck:
     """Compares a contender's logits with the reference's, on random tokens.
 
     They are compared over a span of decode steps after a short prompt, and over another past any sliding window.
+    The reference has a time limit, so the check may be incomplete, or not possible at all.
     """
 
-    def __init__(self, description: Description) -> None:
-        self._spans = _spans_to_compare(description)
-        self.length = self._spans[-1][-1]  # of the whole sequence
+    def __init__(self, description: Description, on_progress: Callable[[float], None] = lambda done: None) -> None:
+        wanted = _spans_to_compare(description)
+        self.length = wanted[-1][-1]  # of the whole sequence
         self._ids = np.random.default_rng(0).integers(description.vocabulary, size=self.length).tolist()
-        self._exact = self._reference_logits(description, rounds=False)  # [spans, positions, vocabulary]
-        rounded = self._reference_logits(description, rounds=True)
+        logits = self._reference_logits(description, wanted, on_progress)
+        self._spans = wanted[: len(logits)]
+        self.is_possible = bool(logits)
+        self.is_complete = self._spans == wanted
+        if not logits:
+            return
+        self._exact, rounded = np.stack(logits, axis=1)  # Each is [spans, positions, vocabulary].
         self._rounding_errors = accuracy.row_errors(rounded, self._exact)  # [spans, positions]
         # However much rounding moves them, each span keeps the positions that it moves least.
         least_moved = np.sort(self._rounding_errors)[:, :LEAST_POSITIONS]
         self._is_judged = self._rounding_errors <= np.maximum(MOST_ROUNDING_ERROR, least_moved[:, -1:])
 
-    def _reference_logits(self, description: Description, rounds: bool) -> np.ndarray:
-        sequence = LoneSequence(build_model(replace(description, dtype=mx.float32), ReferenceBackend(rounds)))
+    def _reference_logits(
+        self, description: Description, spans: list[range], on_progress: Callable[[float], None]
+    ) -> list[np.ndarray]:
+        """For each span that there was time for, its exact and its rounded logits: `[2, positions, vocabulary]`."""
+        in_float32 = replace(description, dtype=mx.float32)
+        steps = 2 * len(spans) - 1  # There is also one to cross the gap between two spans.
+        product = _TimedProducts(description, 2 * steps, on_progress)
+        sequences = [
+            LoneSequence(build_model(in_float32, ReferenceBackend(rounds, product))) for rounds in (False, True)
+        ]
         logits = []
-        for span in self._spans:  # Each call dequantizes all the weights, so a whole span is one call.
-            first = span[0] - 1
-            if before_span := self._ids[sequence.length : first]:
-                sequence.prefill(before_span)
-            logits.append(sequence.prefill(self._ids[first : span[-1]], wants_logits=True).logits)
-        return _centred(logits)
+        with contextlib.suppress(_OutOfTimeError):
+            for span in spans:
+                logits.append(_centred([self._span_logits(sequence, span) for sequence in sequences]))
+        return logits
+
+    def _span_logits(self, sequence: LoneSequence, span: range) -> object:
+        """Each step reads all the weights, so a span is one step, along with a short prompt before it."""
+        first = span[0] - 1
+        if first - sequence.length > PROMPT_LENGTH:
+            sequence.prefill(self._ids[sequence.length : first])
+        logits = sequence.prefill(self._ids[sequence.length : span[-1]], wants_logits=True).logits
+        return np.asarray(logits)[-len(span) :]
 
     def error_and_limit(self, extend: Extend) -> tuple[float, float]:
         """Run a new sequence through `extend`. The result is the median error and its limit, in the worst span."""
@@ -88,15 +136,6 @@ def _centred(logits: Sequence[object]) -> np.ndarray:
     return values - values.mean(axis=-1, keepdims=True)
 
 
-def _rounded_to_int8(x: np.ndarray) -> np.ndarray:
-    rounded = []
-    for block in np.split(x, range(ROUNDING_BLOCK, x.shape[-1], ROUNDING_BLOCK), axis=-1):
-        largest = np.abs(block).max(axis=-1, keepdims=True)
-        scale = np.maximum(largest, 1e-300) / 127
-        rounded.append(np.round(block / scale) * scale)
-    return np.concatenate(rounded, axis=-1)
-
-
 class _ReferenceLinear(Linear):
     def lookup(self, ids: mx.array, dtype: mx.Dtype) -> mx.array:
         rows = [reference.dequantize(self.source.rows(row, row + 1)) for row in np.asarray(ids).ravel().tolist()]
@@ -112,12 +151,15 @@ class ReferenceBackend(Backend[_ReferenceLinear]):
     name = "reference"
     linear_type = _ReferenceLinear
 
-    def __init__(self, rounds: bool = False) -> None:
+    def __init__(self, rounds: bool = False, product: Product = reference.linear) -> None:
         self._rounds = rounds
+        self._unrounded_product = product
 
     def _product(self, x: mx.array | np.ndarray, matrix: QuantizedMatrix) -> np.ndarray:
         values = reference.as_float64(x)
-        return reference.linear(_rounded_to_int8(values) if self._rounds else values, matrix)
+        if self._rounds:
+            values = sampled_products.rounded_to_int8(values, ROUNDING_BLOCK)
+        return self._unrounded_product(values, matrix)
 
     def linear(self, matrix: QuantizedMatrix) -> _ReferenceLinear:
         return _ReferenceLinear(matrix, always(lambda x: mx.array(self._product(x, matrix), x.dtype)))

@@ -16,7 +16,7 @@ from ...support.progress import Reporter
 from ..contenders import models
 from ..contenders.llama_peer import LLAMA_SETUPS
 from ..contenders.model_base import CallError, ModelContender, SelfTimedCall, TimedWork
-from ..report.records import Entrant, Result, ResultStatus, Row, Workload
+from ..report.records import UNCHECKED, Entrant, Result, ResultStatus, Row, Workload
 from .fitting import DROPPED
 from .model_reference import LogitsCheck
 from .planning import progress_of_part
@@ -179,22 +179,26 @@ class ModelRun:
         self._timer = timer
         self._loaded: list[_CheckedContender] = []
 
-    def load_contenders(self, names: Sequence[str], dropped: Sequence[str], progress: Reporter) -> None:
-        """Load each contender, and check its logits against the reference."""
+    def load_contenders(self, names: Sequence[str], dropped: Sequence[str], progress: Reporter) -> list[str]:
+        """Load each contender, and check its logits against the reference. It returns notes for the report."""
         progress("computing the reference", 0)
-        check = LogitsCheck(self._description)
-        for name in names:
-            progress(f"loading {name}", 0)
+        check = LogitsCheck(self._description, lambda done: progress("computing the reference", done / 2))
+        for index, name in enumerate(names):
+            progress(f"loading and checking {name}", (1 + index / len(names)) / 2)
             load = functools.partial(models.load, name, self._path, self._description, check.length)
             contender = load_entrant(self._workload, name, dropped, load)
             if contender is None:
                 continue
-            if contender.extend:
+            if contender.extend and check.is_possible:
                 error, limit = check.error_and_limit(contender.extend)
                 result = checked_result(name, error, limit)
             else:
                 result = Result(name, "ok")
             self._loaded.append(_CheckedContender(contender, result))
+        if check.is_complete:
+            return []
+        extent = "not checked past its sliding window" if check.is_possible else "NOT CHECKED"
+        return [f"The logits of {self._workload.name} were {extent}, {UNCHECKED}"]
 
     def measure_rows(self, sizes: RowSizes, generation_probes: Sequence[str], progress: Reporter) -> None:
         """Time the correct contenders on each row. The named probes are timed along with generation."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import UnsupportedError
 from ...files.blocks import Expert
+from ...files.naming import Whereabouts
 from ...runner.cache_types import CacheType
 from ...support.progress import Reporter
 from ...support.text import byte_size
@@ -24,7 +25,7 @@ class BenchRequest:
 
     kind: WorkloadKind
     lengths: Sequence[int]
-    models: Sequence[str]
+    models: Sequence[Whereabouts]
     shapes: Sequence[str | tuple[int, int]]  # of synthetic files, if there is no model: presets, or (hidden, ffn)
     quants: Sequence[str]  # of synthetic files
     dtype: str | None
@@ -43,7 +44,8 @@ class BenchRequest:
     depths: Sequence[int]
     parallel: Sequence[int]
     quality: bool
-    baseline: str | None
+    baseline: Whereabouts | None
+    context: int  # that a file must have room for, in the advice
     text: Path | None
     cache_types: Sequence[CacheType]  # to compare, with `f16` first; empty if they aren't compared
 
@@ -57,9 +59,9 @@ def public_name(model: str) -> str:
     return model if model.startswith("hf:") else Path(model).name
 
 
-def public_names(models: Sequence[str]) -> list[str]:
+def public_names(models: Sequence[Whereabouts]) -> list[str]:
     """The models' public names, with a number after those that would otherwise be the same."""
-    names = list(map(public_name, models))
+    names = [public_name(model.name) for model in models]
     numbered = []
     for index, name in enumerate(names):
         number = names[:index].count(name) + 1
@@ -91,6 +93,11 @@ def on_synthetic_file(
     return run
 
 
+def progress_between(progress: Reporter, start: float, end: float) -> Reporter:
+    """A reporter for the stage that takes `progress` from one fraction to another."""
+    return lambda doing, done: progress(doing, start + done * (end - start))
+
+
 def progress_of_part(progress: Reporter, index: int, parts: int) -> Reporter:
     """A reporter for one of several equal parts of what `progress` reports on."""
-    return lambda doing, done: progress(doing, (index + done) / parts)
+    return progress_between(progress, index / parts, (index + 1) / parts)

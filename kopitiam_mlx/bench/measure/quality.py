@@ -105,6 +105,7 @@ class QualityScorer:
         self._backend = backend
         self._dtype = dtype
         self._baseline_quality: Quality | None = None
+        self._baseline_chunks: list[ChunkScore] = []
         self._baseline_output: OutputLayer
         hidden = baseline.get(f"{baseline.architecture}.embedding_length", int)
         require_temporary_disk(len(windows) * SCORED_PER_WINDOW * hidden * mx.float32.size, "this text")
@@ -125,7 +126,9 @@ class QualityScorer:
         chunks = self._score_chunks(file, progress)
         gc.collect()  # The model must be freed before the next is loaded.
         mx.clear_cache()
-        return quality_of(chunks, self._baseline_name, is_baseline=file is self._baseline)
+        if file is self._baseline:
+            self._baseline_chunks = chunks
+        return quality_of(chunks, self._baseline_chunks, self._baseline_name)
 
     def _score_chunks(self, file: ModelFile, progress: Reporter) -> list[ChunkScore]:
         sequence = LoneSequence(build_model(describe(file, self._dtype), self._backend))
@@ -133,7 +136,7 @@ class QualityScorer:
         self._baseline_states.seek(0)
         chunks: list[ChunkScore] = []
         for index, window in enumerate(self.windows.tolist()):
-            progress(f"scoring {Path(file.name).name}", index / len(self.windows))
+            progress("scoring the baseline" if file is self._baseline else "scoring quality", index / len(self.windows))
             sequence.clear()
             sequence.prefill(window[:FIRST_SCORED])
             hidden = np.asarray(sequence.prefill(window[FIRST_SCORED:-1], wants_hidden=True).hidden)
@@ -169,16 +172,21 @@ def chunk_score(logits: Array, baseline_logits: Array | None, next_tokens: list[
     return ChunkScore(tokens, _mean(losses), _mean(divergences), _mean(agreements))
 
 
-def quality_of(chunks: Sequence[ChunkScore], baseline_name: str, is_baseline: bool) -> Quality:
-    """The means of these chunks' scores, with their intervals."""
+def quality_of(chunks: Sequence[ChunkScore], baseline_chunks: Sequence[ChunkScore], baseline_name: str) -> Quality:
+    """The means of these chunks' scores, with their intervals. For the baseline, both lists are the same object."""
     tokens, losses, divergences, agreements = np.array(chunks).T
-    loss = statistics.mean(losses, tokens)
-    perplexity = Interval(*np.exp(np.minimum(loss, _LARGEST_LOSS)).tolist())
-    quality = Quality(int(tokens.sum()), baseline_name, perplexity)
-    if not is_baseline:
+    quality = Quality(int(tokens.sum()), baseline_name, _exponential_of_mean(losses, tokens))
+    if chunks is not baseline_chunks:
+        # A chunk that is hard is hard for both, so the difference varies far less than either loss.
+        extra_losses = losses - [chunk.loss for chunk in baseline_chunks]
+        quality.perplexity_ratio = _exponential_of_mean(extra_losses, tokens)
         quality.divergence = _clipped(statistics.mean(divergences, tokens), _LARGEST_DIVERGENCE)
         quality.agreement = _clipped(statistics.mean(agreements, tokens), 1)
     return quality
+
+
+def _exponential_of_mean(losses: np.ndarray, tokens: np.ndarray) -> Interval:
+    return Interval(*np.exp(np.minimum(statistics.mean(losses, tokens), _LARGEST_LOSS)).tolist())
 
 
 def _logprobs(given: Array) -> np.ndarray:

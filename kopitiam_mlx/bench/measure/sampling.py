@@ -34,7 +34,10 @@ SLOW_FACTOR = 10  # A subject that is this much slower than the fastest gets onl
 
 # A round that other processes disturbed is taken again, up to this many times in a row.
 MOST_RETAKES = 12
-FREE_RETAKES = 2  # These are allowed however much time has been wasted.
+FREE_RETAKES = 2  # These are allowed however many of the row's budgets have been wasted.
+# All the retakes of a run may take this long, and this share of the time of its undisturbed rounds besides.
+RETAKE_SECONDS = 20
+RETAKE_SHARE = 0.5
 
 OnRound = Callable[[float], None]  # It is told the fraction of the sampling that is complete.
 _T = TypeVar("_T")
@@ -88,6 +91,7 @@ class Timer:
         self._budget = budget
         self._clock = clock or Clock()
         self._own_processes: list[psutil.Process] = []
+        self._retake_seconds_left: float = RETAKE_SECONDS
 
     @contextlib.contextmanager
     def counting_as_ours(self, process: psutil.Process) -> Iterator[None]:
@@ -140,12 +144,16 @@ class Timer:
         budgets_wasted = 0.0
         is_busy = False
         while rounds < MOST_SAMPLES:
+            start = self._clock.now()
             taken = self._take_round(subjects, slow, rounds)
+            round_seconds = self._clock.now() - start
+            if not taken.was_disturbed:
+                self._retake_seconds_left += RETAKE_SHARE * round_seconds
             is_late = self._clock.now() > deadline
             if not is_busy and taken.was_disturbed:
                 retakes += 1
                 budgets_wasted += taken.budgets_used
-                if not is_late and _may_retake(retakes, budgets_wasted):
+                if not is_late and _may_retake(retakes, budgets_wasted) and self._spend_on_retake(round_seconds):
                     continue
                 if rounds >= (LEAST_LATE_SAMPLES if is_late else LEAST_SAMPLES):  # The undisturbed rounds are enough.
                     break
@@ -162,6 +170,13 @@ class Timer:
             if self._has_enough(deciding, rounds, budgets_spent, is_busy):
                 break
         return is_busy
+
+    def _spend_on_retake(self, seconds: float) -> bool:
+        """Take a round's time from what the run has left for retakes, if there is that much."""
+        if seconds > self._retake_seconds_left:
+            return False
+        self._retake_seconds_left -= seconds
+        return True
 
     def _take_round(self, subjects: Sequence[Subject], slow: set[Subject], number: int) -> _Round:
         first = number % len(subjects)  # Each round starts one further on, so that the order favours no subject.

@@ -11,7 +11,7 @@ from ..report import figures, files
 from ..report.figures import Line
 from ..report.records import Interval, Report, Workload
 from ..report.statistics import Estimate
-from . import prose, tables
+from . import advice, prose, tables
 from .tables import REMARK, Cells, TextTable
 
 # Text from a model's file must stay text, so whatever Markdown or GitHub would act on is escaped.
@@ -33,47 +33,52 @@ def markdown(report: Report, plots: Sequence[str] = ()) -> str:
     all_lines = [line for lines in lines_by_workload for line in lines]
     parts = ["# kopitiam-mlx report", *_summary_parts(prose.summary(report, all_lines))]
     if found := files.files(report):
-        parts.append(_markdown_table(tables.choices(found)))
-        parts += map(_escaped, prose.about_choices(found))
+        parts.append(markdown_table(tables.choices(found)))
+        parts += map(escaped, prose.about_choices(found))
+    if verdicts := advice.verdicts(found):
+        parts += ["## Advice", markdown_list(verdicts), escaped(advice.rule(found))]
     parts += [f"![{name.removesuffix('.svg')}]({name})" for name in plots]
     for workload, lines in zip(report.workloads, lines_by_workload, strict=True):
         parts += [
-            f"## {_escaped(prose.title(workload))}",
-            _escaped(prose.subtitle(workload)),
-            _markdown_table(tables.timings(workload, lines)),
-            _markdown_table(tables.loading(workload)),
+            f"## {escaped(prose.title(workload))}",
+            escaped(prose.subtitle(workload)),
+            markdown_table(tables.timings(workload, lines)),
+            markdown_table(tables.loading(workload)),
         ]
         if workload.cache_costs:
-            parts += [_markdown_table(tables.cache_costs(workload)), _escaped(prose.ABOUT_CACHE_COSTS)]
-        parts += map(_escaped, prose.remarks(workload, lines))
+            parts += [markdown_table(tables.cache_costs(workload)), escaped(prose.ABOUT_CACHE_COSTS)]
+        parts += map(escaped, prose.remarks(workload, lines))
     command = printable(report.command).replace("```", "` ` `")
     parts += [
         "## Method",
-        _escaped(prose.legend(report, all_lines)),
-        _markdown_list([*prose.software(report), f"Measured {report.created} by:"]),
+        escaped(prose.legend(report, all_lines)),
+        markdown_list([*prose.software(report), f"Measured {report.created} by:"]),
         f"```\n{command}\n```",
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
+    """Text that Markdown will show as it is."""
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", printable(text).strip())
 
 
-def _markdown_list(items: Sequence[str]) -> str:
-    return "\n".join(f"- {_escaped(item)}" for item in items)
+def markdown_list(items: Sequence[str]) -> str:
+    """A list of items of plain text."""
+    return "\n".join(f"- {escaped(item)}" for item in items)
 
 
 def _summary_parts(summary: list[str]) -> list[str]:
     parts = []
     for is_list, group in itertools.groupby(summary, lambda text: text.startswith(prose.LIST_ITEM)):
         texts = list(group)
-        parts.append(_markdown_list(texts) if is_list else "\n".join(map(_escaped, texts)))
+        parts.append(markdown_list(texts) if is_list else "\n".join(map(escaped, texts)))
     return parts
 
 
-def _markdown_table(shown: TextTable) -> str:
-    header = [name.replace("\n", " ") for name in shown.columns]
+def markdown_table(shown: TextTable) -> str:
+    """A table in GitHub's form."""
+    header = [escaped(name.replace("\n", " ")) for name in shown.columns]
     alignments = [":--" if name in shown.left_aligned else "--:" for name in shown.columns]
     body = [_markdown_cells(shown, row) for row in shown.rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, alignments, *body))
@@ -88,7 +93,7 @@ def _markdown_cells(shown: TextTable, row: Cells) -> list[str]:
             texts[figure_columns[0]] = row[REMARK].replace("\n", " ")
         else:
             texts[shown.columns[-1]] += f": {row[REMARK]}"
-    return list(map(_escaped, texts.values()))
+    return list(map(escaped, texts.values()))
 
 
 def csv_text(report: Report) -> str:
@@ -146,6 +151,7 @@ def _record(report: Report, workload: Workload, line: Line) -> dict[str, object]
         **_interval_columns("perplexity", quality.perplexity if quality else None),
         **_interval_columns("divergence", quality.divergence if quality else None),
         **_interval_columns("agreement", quality.agreement if quality else None),
+        **_interval_columns("perplexity_ratio", quality.perplexity_ratio if quality else None),
     }
 
 

@@ -6,11 +6,12 @@ from ...support.text import counted
 from ..report import figures, files, statistics
 from ..report.figures import Line, row_label
 from ..report.files import File
-from ..report.records import Report, Workload
-from .tables import number, ratio_text, short_names
+from ..report.records import UNCHECKED, Report, Workload
+from .tables import NAME_SEPARATORS, number, ratio_text, shared_name
 
 LIST_ITEM = "  "  # A line of the summary that starts with this is an item of a list.
 MOST_LISTED_LENGTHS = 4  # The summary groups any more lengths of a block into bands.
+MOST_NAMED_FILES = 3
 _BANDS = {"1 token": range(1, 2), "2 to 16 tokens": range(2, 17), "over 16 tokens": range(17, 2**62)}
 _LIMIT_FORMATS = {
     "bandwidth": "memory {} GB/s",
@@ -52,6 +53,17 @@ def title(workload: Workload) -> str:
     return f"{workload.name} (synthetic file, random weights)" if workload.synthetic else workload.name
 
 
+def files_title(workloads: list[Workload]) -> str:
+    """Several files by the name of their model, or by their own names if those have nothing in common."""
+    if model := shared_name(workloads).strip(NAME_SEPARATORS):
+        named = f"{counted(len(workloads), 'file')} of {model}"
+    else:
+        named = ", ".join(workload.name for workload in workloads[:MOST_NAMED_FILES])
+        if len(workloads) > MOST_NAMED_FILES:
+            named += f" and {len(workloads) - MOST_NAMED_FILES} more"
+    return f"{named} (random weights)" if workloads[0].synthetic else named
+
+
 def subtitle(workload: Workload) -> str:
     """The shape and types of a workload's block."""
     shape = f"{workload.hidden} -> {workload.ffn} -> {workload.hidden}"
@@ -59,7 +71,7 @@ def subtitle(workload: Workload) -> str:
     return f"{_SUBTITLE_OPENINGS[workload.kind]} {shape}, {types}, {workload.activation}, {workload.dtype}"
 
 
-# The summary at the top of a report.
+# The summary, which opens a saved report and ends one on a terminal.
 
 
 def summary(report: Report, lines: list[Line]) -> list[str]:
@@ -73,16 +85,18 @@ def summary(report: Report, lines: list[Line]) -> list[str]:
         sentences.append(f"{BUSY}." if all(line.row.busy for line in lines) else f"{BUSY} for some rows.")
     if correctness := _correctness(report, lines):
         sentences.append(correctness)
-    if _lacks_llama_cpp_extra(report):
+    sentences += [note for note in report.notes if note.endswith(UNCHECKED)]
+    if lacks_llama_cpp(report):
         sentences.append(NO_LLAMA_CPP)
     return sentences
 
 
 def _what_ran(report: Report) -> str:
     workloads = report.workloads
-    what = _WHAT_WAS_TIMED[workloads[0].kind] if workloads else ""
-    named = title(workloads[0]) if len(workloads) == 1 else counted(len(workloads), "file")
-    return f"Timed {what} {named}, on {machine(report)}."
+    if not workloads:
+        return f"Timed nothing, on {machine(report)}."
+    named = title(workloads[0]) if len(workloads) == 1 else files_title(workloads)
+    return f"Timed {_WHAT_WAS_TIMED[workloads[0].kind]} {named}, on {machine(report)}."
 
 
 def _our_speeds(lines: list[Line], has_several_files: bool) -> list[str]:
@@ -154,9 +168,9 @@ def _correctness(report: Report, lines: list[Line]) -> str | None:
     return "Every check against the float64 reference passed."
 
 
-def _lacks_llama_cpp_extra(report: Report) -> bool:
-    entrants = (entrant for workload in report.workloads for entrant in workload.entrants)
-    return any(entrant.name == "llama.cpp" and "extra" in (entrant.unavailable or "") for entrant in entrants)
+def lacks_llama_cpp(report: Report) -> bool:
+    """Whether llama.cpp would have run if it were installed."""
+    return any(entrant.is_not_installed for workload in report.workloads for entrant in workload.entrants)
 
 
 # What follows the tables.
@@ -165,11 +179,6 @@ def _lacks_llama_cpp_extra(report: Report) -> bool:
 def about_choices(found: list[File]) -> list[str]:
     """The paragraphs that follow the table of files."""
     paragraphs = []
-    names = short_names([file.workload for file in found])
-    unbeaten = [name for file, name in zip(found, names, strict=True) if files.is_unbeaten(file, found)]
-    if len(found) > 1 and unbeaten:
-        listed = ", ".join(unbeaten)
-        paragraphs.append(f"No other file beats these in size, speed of generation and quality at once: {listed}.")
     if extremes := files.unsteady_bandwidth(found):
         least, most = extremes
         paragraphs.append(
@@ -178,6 +187,8 @@ def about_choices(found: list[File]) -> list[str]:
         )
     if qualities := [file.workload.quality for file in found if file.workload.quality]:
         paragraph = f"Quality is from {qualities[0].tokens:,} scored tokens. Lower perplexity (perpl.) is better."
+        if any(quality.perplexity_ratio for quality in qualities):
+            paragraph += " With an x, it is the ratio to the baseline's on the same tokens."
         if any(quality.divergence for quality in qualities):
             paragraph += (
                 f" KL is the divergence from {qualities[0].baseline}, and lower is better; same top is how often both "

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...support.text import byte_size
-from ..report import files
 from ..report.figures import Line, row_label
 from ..report.files import File
 from ..report.records import Entrant, Interval, Quality, Result, Workload
@@ -15,7 +14,7 @@ REMARK = "remark"  # the cell of a row that has no figures, which runs across th
 _BOUND_NAMES = {"memory": "memory", "arithmetic": "compute"}
 _FIGURE_COLUMNS = ("ms", "tok/s", "95%", "GFLOP/s", "GB/s", "of limit", "speed-up", "accepted", "check")
 _WIDEST_SPREAD = 0.5  # A wider interval is too lopsided to be written as a percentage either way.
-_NAME_SEPARATORS = "-.:/ "
+NAME_SEPARATORS = "-.:/ "
 
 Cells = dict[str, str]  # one row's text, by column
 
@@ -74,7 +73,7 @@ def timings(workload: Workload, lines: list[Line]) -> TextTable:
         starts_row = index == 0 or lines[index - 1].row is not line.row
         cells = {work_column: row_label(line.row) if starts_row else "", "contender": label(line.entrant)}
         if line.time is None:
-            rows.append(cells | {REMARK: _why_untimed(line.result)})
+            rows.append(cells | {REMARK: why_untimed(line.result)})
             continue
         rows.append(cells | _speed_cells(line, line.time) | _outcome_cells(line))
         if line.queued:
@@ -83,7 +82,8 @@ def timings(workload: Workload, lines: list[Line]) -> TextTable:
     return _without_empty_columns(rows, columns, left_aligned=("work", "contender"))
 
 
-def _why_untimed(result: Result) -> str:
+def why_untimed(result: Result) -> str:
+    """The words that stand in place of a result's figures."""
     if result.status != "wrong":
         return f"{result.status}: {result.note}"
     if result.error is None:
@@ -107,13 +107,14 @@ def _speed_cells(line: Line, time: Estimate) -> Cells:
 def _outcome_cells(line: Line) -> Cells:
     result = line.result
     return {
-        "speed-up": _speedup(line),
+        "speed-up": speedup_text(line),
         "accepted": f"{(result.accepted or 0) / result.drafted:.0%}" if result.drafted else "",
         "check": "" if result.error is None else "ok",
     }
 
 
-def _speedup(line: Line) -> str:
+def speedup_text(line: Line) -> str:
+    """A line's speed-up with its interval, or the reason that it has none."""
     if line.row.busy and line.baseline:
         return "busy"
     if line.baseline == line.entrant.name:
@@ -136,6 +137,7 @@ def loading(workload: Workload) -> TextTable:
             "what it is": f"unavailable: {entrant.unavailable}" if entrant.unavailable else entrant.description,
         }
         for entrant in workload.entrants
+        if not entrant.is_not_installed  # The summary says that once.
     ]
     columns = ("contender", "load", "peak", "what it is")
     return _without_empty_columns(rows, columns, left_aligned=("contender", "what it is"))
@@ -163,16 +165,20 @@ def cache_costs(workload: Workload) -> TextTable:
 # The files.
 
 
-def short_names(workloads: list[Workload]) -> list[str]:
-    """The workloads' names without ".gguf", and without the leading words that they all share."""
-    names = [workload.name.replace(".gguf", "") for workload in workloads]
-    if len(names) == 1:
-        return names
-    shared_length = 0
+def shared_name(workloads: list[Workload]) -> str:
+    """The leading words that the workloads' names all share, with the separator after them."""
+    names = [workload.name for workload in workloads]
+    shared = ""
     for length, character in enumerate(names[0], start=1):
-        if character in _NAME_SEPARATORS and all(name.startswith(names[0][:length]) for name in names):
-            shared_length = length
-    return [name[shared_length:] or name for name in names]
+        if character in NAME_SEPARATORS and all(name.startswith(names[0][:length]) for name in names):
+            shared = names[0][:length]
+    return shared
+
+
+def short_names(workloads: list[Workload]) -> list[str]:
+    """The workloads' names without ".gguf", and if there are several, without the words that they share."""
+    shared = shared_name(workloads) if len(workloads) > 1 else ""
+    return [workload.name.removeprefix(shared).replace(".gguf", "") or workload.name for workload in workloads]
 
 
 def choices(found: list[File]) -> TextTable:
@@ -181,10 +187,9 @@ def choices(found: list[File]) -> TextTable:
     rows = []
     for file, name in zip(found, short_names([file.workload for file in found]), strict=True):
         workload = file.workload
-        is_unbeaten = has_several and files.is_unbeaten(file, found)
         cells = {
-            "file": _stacked(name, "unbeaten" if is_unbeaten else ""),
-            "size": byte_size(workload.file_bytes or 0),
+            "file": name,
+            "size": byte_size(file.nbytes),
             "params": _parameter_count(workload.parameters or 0),
             "bits": number(file.bits_per_weight),
             "peak\nmemory": byte_size(workload.peak_bytes) if workload.peak_bytes else "",
@@ -215,10 +220,18 @@ def _rate_cell(rate: Estimate | None, is_busy: bool) -> str:
 def _quality_cells(quality: Quality, has_several: bool) -> Cells:
     baseline_mark = "base" if has_several else ""
     return {
-        "perpl.": _interval_cell(quality.perplexity),
+        "perpl.": _perplexity_cell(quality, is_compared=has_several or bool(quality.divergence)),
         "KL": _interval_cell(quality.divergence) if quality.divergence else baseline_mark,
         "same\ntop": _interval_cell(quality.agreement, scale=100, unit="%") if quality.agreement else "",
     }
+
+
+def _perplexity_cell(quality: Quality, is_compared: bool) -> str:
+    """A perplexity's own interval is mostly the text's variety, which all files share. So a comparison omits it."""
+    if ratio := quality.perplexity_ratio:
+        margin = max(ratio.high - ratio.value, ratio.value - ratio.low)
+        return _stacked(f"{ratio.value:.3f}x", f"±{margin:.3f}")
+    return number(quality.perplexity.value) if is_compared else _interval_cell(quality.perplexity)
 
 
 def _interval_cell(interval: Interval, scale: float = 1, unit: str = "") -> str:

@@ -1,29 +1,77 @@
-"""A report on a terminal, in 80 columns."""
+"""A report on a terminal, in 80 columns: the detail, and then the answer, which fits one screen."""
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
 from ...support.output import plain, table
 from ...support.text import printable
 from ..report import figures, files
+from ..report.files import File
 from ..report.records import Report
-from . import prose, tables
+from . import advice, prose, tables
 from .tables import REMARK, Cells, TextTable
 
 # These are dropped in turn until the table fits. They follow from the other columns, and are in the CSV.
 _OPTIONAL_COLUMNS = ("GFLOP/s", "GB/s", "ms")
+ANSWER_LINES = 22  # A screen of 24 also has to hold the place of a saved report, and the shell's prompt.
+_BRIEF_COLUMNS = ("file", "size", "peak\nmemory", "prompt\ntok/s", "gen.\ntok/s", "perpl.", "KL")
 
 
 def print_report(report: Report, console: Console) -> None:
-    """Print the summary, the table of files if there is one, each workload's tables, and the legend."""
+    """Print every table, and then the answer."""
+    _print_detail(report, console)
+    console.print()
+    print_answer(report, console)
+
+
+def print_answer(report: Report, console: Console) -> None:
+    """Print the summary, any files in brief, and any advice. Lists are cut short until it all fits one screen."""
+    summary = prose.summary(report, [line for workload in report.workloads for line in figures.lines(workload)])
+    found = files.files(report)
+    for most_items in range(ANSWER_LINES, -1, -1):
+        answer = Group(*_summary(summary, most_items), *_files_in_brief(found, most_items), *_advice(found))
+        if len(console.render_lines(answer)) <= ANSWER_LINES:
+            break
+    console.print(answer)
+
+
+def _summary(sentences: list[str], most_items: int) -> list[Text]:
+    items = [index for index, sentence in enumerate(sentences) if sentence.startswith(prose.LIST_ITEM)]
+    shown = dict(enumerate(sentences))
+    if cut := items[most_items:]:
+        shown[cut[0]] = f"{prose.LIST_ITEM}and {len(cut)} more, in the tables"
+        for index in cut[1:]:
+            del shown[index]
+    return [plain(sentence, "bold") for sentence in shown.values()]
+
+
+def _files_in_brief(found: list[File], most_rows: int) -> list[RenderableType]:
+    """The main columns of the table of files, with each on one line. Only perplexity keeps its interval."""
+    if not found:
+        return []
+    whole = tables.choices(found)
+    columns = [name for name in whole.columns if name in _BRIEF_COLUMNS]
+    rows = []
+    for row in whole.rows[:most_rows]:
+        cells = {name: row.get(name, "").partition("\n")[0] for name in columns}
+        rows.append(cells | {"perpl.": row.get("perpl.", "").replace("\n", " ")})
+    shown: list[RenderableType] = ["", _grid(TextTable(columns, rows, whole.left_aligned))]
+    if len(found) > most_rows:
+        shown.append(plain(f"and {len(found) - most_rows} more, in the tables"))
+    return shown
+
+
+def _advice(found: list[File]) -> list[RenderableType]:
+    if verdicts := advice.verdicts(found):
+        return [plain(advice.rule(found), "dim"), *(plain(verdict, "bold") for verdict in verdicts)]
+    return []
+
+
+def _print_detail(report: Report, console: Console) -> None:
     lines_by_workload = [figures.lines(workload) for workload in report.workloads]
     all_lines = [line for lines in lines_by_workload for line in lines]
-    for sentence in prose.summary(report, all_lines):
-        console.print(plain(sentence, "bold"))
-    if found := files.files(report):
-        console.print("", _grid(tables.choices(found)), *map(plain, prose.about_choices(found)), sep="\n")
     for workload, lines in zip(report.workloads, lines_by_workload, strict=True):
         console.print("", plain(prose.title(workload), "bold"), plain(prose.subtitle(workload)), "", sep="\n")
         _print_timings(tables.timings(workload, lines), console)
@@ -32,6 +80,8 @@ def print_report(report: Report, console: Console) -> None:
             console.print("", _grid(tables.cache_costs(workload)), plain(prose.ABOUT_CACHE_COSTS), sep="\n")
         for remark in prose.remarks(workload, lines):
             console.print(plain(remark))
+    if found := files.files(report):
+        console.print("", _grid(tables.choices(found)), *map(plain, prose.about_choices(found)), sep="\n")
     console.print()
     for sentence in (prose.legend(report, all_lines), *prose.software(report)):
         console.print(plain(sentence, "dim"))

@@ -141,6 +141,15 @@ def _speedup(row: Row, result: Result, best_peer: Result | None) -> Estimate | N
     return None if speedup.spread > statistics.UNSETTLED else speedup
 
 
+def best_setups(timed: list[Line]) -> list[Line]:
+    """Of one row's timed lines, keep each of our backends, and only the fastest set-up of each peer."""
+    best: dict[str, Line] = {}
+    for line in timed:
+        name = line.entrant.name if line.entrant.ours else line.entrant.name.partition(":")[0]
+        best[name] = min(best.get(name, line), line, key=lambda each: each.time or ())
+    return list(best.values())
+
+
 class TimeJump(NamedTuple):
     """A step in a contender's curve of time against length."""
 

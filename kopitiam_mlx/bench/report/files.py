@@ -3,22 +3,10 @@
 from typing import NamedTuple
 
 from . import figures
-from .records import Report, Workload
+from .records import Interval, Report, Workload
 from .statistics import Estimate, median
 
 STEADY_BANDWIDTH = 1.2  # Memory's speed may differ by this factor between files before the report says so.
-
-
-class FileCosts(NamedTuple):
-    """What files are ranked by. Less is better in each."""
-
-    nbytes: int
-    seconds_per_token: float
-    divergence: float
-
-    def beats(self, other: "FileCosts") -> bool:
-        """Whether this is better in something, and worse in nothing."""
-        return self != other and all(own <= theirs for own, theirs in zip(self, other, strict=True))
 
 
 class File(NamedTuple):
@@ -36,14 +24,14 @@ class File(NamedTuple):
         return 8 * self.workload.file_bytes / self.workload.parameters
 
     @property
-    def costs(self) -> FileCosts | None:
-        """Its costs, if they are all known and the machine was quiet."""
-        nbytes = self.workload.file_bytes
-        quality = self.workload.quality
-        if self.is_busy or not (nbytes and quality and self.generation):
-            return None
-        divergence = quality.divergence.value if quality.divergence else 0.0
-        return FileCosts(nbytes, 1 / self.generation.value, divergence)
+    def nbytes(self) -> int:
+        return self.workload.file_bytes or 0
+
+    @property
+    def divergence(self) -> Interval:
+        """A scored file's KL divergence, which for the baseline is zero."""
+        assert self.workload.quality
+        return self.workload.quality.divergence or Interval(0, 0, 0)
 
 
 def files(report: Report) -> list[File]:
@@ -62,12 +50,6 @@ def _file(workload: Workload) -> File:
         generation=generation.token_rate if generation else None,
         is_busy=any(line.row.busy for line in (prompt, generation) if line),
     )
-
-
-def is_unbeaten(file: File, among: list[File]) -> bool:
-    """Whether its costs are known, and no other file beats it in size, speed of generation and quality at once."""
-    costs = file.costs
-    return costs is not None and not any(other.costs and other.costs.beats(costs) for other in among)
 
 
 def unsteady_bandwidth(found: list[File]) -> tuple[float, float] | None:

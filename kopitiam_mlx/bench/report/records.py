@@ -13,6 +13,8 @@ FORMAT = "kopitiam-mlx-report"
 VERSION = 4  # Earlier versions lack only fields that have defaults.
 MAX_REPORT_BYTES = 64 << 20
 MAX_SAMPLES = 1000
+UNCHECKED = "because the reference ran out of time."  # the end of a note that belongs in the summary too
+NOT_INSTALLED = "needs the 'llama-cpp' extra"  # An earlier version's reason holds these words too.
 
 ResultStatus = Literal["ok", "wrong", "failed", "skipped"]
 WorkloadKind = Literal["block", "model", "serving"]
@@ -43,6 +45,10 @@ class Entrant:
     caveats: list[str] = field(
         default_factory=list
     )  # what it did that bears on its figures, such as ignoring an option
+
+    @property
+    def is_not_installed(self) -> bool:
+        return NOT_INSTALLED in (self.unavailable or "")
 
 
 @dataclass
@@ -108,6 +114,7 @@ class Quality:
     perplexity: Interval
     divergence: Interval | None = None  # KL divergence; None for the baseline itself
     agreement: Interval | None = None  # how often both models find the same token likeliest
+    perplexity_ratio: Interval | None = None  # over the baseline's, on the same tokens
 
 
 @dataclass
@@ -119,6 +126,19 @@ class CacheCost:
     bytes_per_token: NonNegative | None = None  # None for a peer
     quality: Quality | None = None
     unavailable: str | None = None
+
+
+@dataclass
+class MemoryNeed:
+    """The memory that a model needs for one sequence of this length, and how much the machine had for it."""
+
+    context: Positive
+    nbytes: Positive
+    usable_bytes: NonNegative
+
+    @property
+    def fits(self) -> bool:
+        return self.nbytes <= self.usable_bytes
 
 
 @dataclass
@@ -140,6 +160,7 @@ class Workload:
     peak_bytes: Positive | None = None
     quality: Quality | None = None
     cache_costs: list[CacheCost] = field(default_factory=list)
+    memory_need: MemoryNeed | None = None
 
     def first_of_ours(self) -> Entrant | None:
         """The first of our backends that could run."""

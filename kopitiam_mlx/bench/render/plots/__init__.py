@@ -1,4 +1,4 @@
-"""A report as SVG: throughput, the roofline, and quality against speed. It needs matplotlib."""
+"""A report as SVG: throughput, the roofline, and quality against size. It needs matplotlib."""
 
 import io
 
@@ -19,7 +19,7 @@ def plots(report: Report) -> dict[str, bytes]:
         if lines := [line for line in figures.lines(workload) if line.time]:
             timed.append(TimedWorkload(workload, lines))
     blocks = [each for each in timed if each.workload.kind == "block"]
-    ranked_files = [file for file in files.files(report) if file.costs]
+    scored = [file for file in files.files(report) if file.workload.quality]
 
     with style.applied():
         drawn = {}
@@ -28,8 +28,8 @@ def plots(report: Report) -> dict[str, bytes]:
             drawn["roofline.svg"] = curves.roofline(blocks)
         elif timed:
             drawn["throughput.svg"] = bars.throughput(timed)
-        if len(ranked_files) > 1:
-            drawn["files.svg"] = choices.quality_against_speed(ranked_files)
+        if len(scored) > 1:
+            drawn["files.svg"] = choices.quality_against_size(scored)
         return {name: _as_svg(figure, report) for name, figure in drawn.items()}
 
 

@@ -8,7 +8,7 @@ from matplotlib.container import BarContainer
 from matplotlib.figure import Figure
 
 from ....support.text import printable
-from ...report.figures import Line, row_label
+from ...report.figures import Line, best_setups, row_label
 from ...report.records import Row
 from .. import tables
 from . import style
@@ -38,10 +38,9 @@ def throughput(timed: list[TimedWorkload]) -> Figure:
 
 
 def _title(timed: list[TimedWorkload]) -> str:
-    first = timed[0].workload
     if len(timed) == 1:
-        return style.short_title(first, inches=5)
-    return f"{len(timed)} files with random weights" if first.synthetic else f"{len(timed)} files"
+        return style.short_title(timed[0].workload, inches=5)
+    return style.files_title([each.workload for each in timed])
 
 
 def _bar_groups(timed: list[TimedWorkload], phase: str) -> list[_BarGroup]:
@@ -52,7 +51,7 @@ def _bar_groups(timed: list[TimedWorkload], phase: str) -> list[_BarGroup]:
             row_lines = [line for line in lines if line.row is row]
             if row.phase == phase and row_lines:
                 label = _group_label(row, file_name=name if len(timed) > 1 else None)
-                groups.append(_BarGroup(label, _with_best_setups(row_lines)))
+                groups.append(_BarGroup(label, best_setups(row_lines)))
     return groups
 
 
@@ -63,15 +62,6 @@ def _group_label(row: Row, file_name: str | None) -> str:
     if row.busy:
         label += " (machine busy)"
     return printable(label)
-
-
-def _with_best_setups(lines: list[Line]) -> list[Line]:
-    """Keep each of our backends, and only the fastest set-up of each peer."""
-    best: dict[str, Line] = {}
-    for line in lines:
-        name = line.entrant.name if line.entrant.ours else style.family(line.entrant.name)
-        best[name] = min(best.get(name, line), line, key=lambda each: each.time or ())
-    return list(best.values())
 
 
 def _draw_panel(axes: Axes, groups: list[_BarGroup], title: str) -> style.LegendEntries:

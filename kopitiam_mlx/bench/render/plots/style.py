@@ -37,6 +37,7 @@ _SETTINGS = {
 }
 _BELOW: Any = "outside lower center"  # Matplotlib's type stubs lack this location.
 _TITLE_CHARACTERS_PER_INCH = 13
+_LONGEST_FILES_TITLE = 70  # characters
 
 LegendEntries = dict[str, Any]  # by label, anything that matplotlib has drawn
 
@@ -71,6 +72,11 @@ def short_title(workload: Workload, inches: float) -> str:
     return textwrap.shorten(
         printable(prose.title(workload)), int(inches * _TITLE_CHARACTERS_PER_INCH), placeholder="..."
     )
+
+
+def files_title(workloads: list[Workload]) -> str:
+    """A title for several files, which names their model."""
+    return textwrap.shorten(printable(prose.files_title(workloads)), _LONGEST_FILES_TITLE, placeholder="...")
 
 
 def add_legend(figure: Figure, entries: LegendEntries, most_columns: int) -> None:
