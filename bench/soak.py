@@ -28,7 +28,9 @@ from kopitiam_mlx.cli.options import size
 # Memory may grow by this factor from the second round to the last. The first fills the prefix cache.
 MOST_GROWTH = 1.03
 ROUNDS = 3
-MOST_BYTES_BESIDE_BUDGET = 200e6  # for tokenizers, bodies and kernels, over what the server takes with no model
+MOST_BYTES_BESIDE_BUDGET = (
+    200e6  # for tokenizers, bodies and template workers, over what the server takes with no model
+)
 IDLE_UNLOAD = "3s"  # With several models, memory is compared between rounds, once they have all been unloaded.
 CACHE_MEMORY = "128M"  # By default the prefix cache may take all free memory, and would look like a leak as it filled.
 TOPICS = ["tides", "bread", "chess", "volcanoes", "sorting", "bees", "trains", "glass"]
@@ -151,7 +153,7 @@ async def _bytes_with_no_model(http, server):
     while any(model["status"]["value"] != "unloaded" for model in await _models(http)):
         await asyncio.sleep(0.2)
     await asyncio.sleep(2)  # A model is reported as unloaded before its caches are saved and its memory is freed.
-    return _resident_bytes(server)
+    return server.memory_info().rss  # Its template workers are left out, since any busy moment may start another.
 
 
 async def soak(http, server, arguments):

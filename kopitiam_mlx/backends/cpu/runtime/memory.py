@@ -4,6 +4,7 @@ import contextlib
 import math
 import mmap
 import threading
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -85,3 +86,13 @@ def scratch(name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) ->
         if name not in _scratch or _scratch[name].size < size:
             _scratch[name] = _pages(1 << max(size.bit_length(), _MIN_SCRATCH_BITS))
         return _scratch[name][:size].view(dtype).reshape(shape)
+
+
+def return_spare_pages() -> None:
+    """Give the scratch's pages to the system, and let the latest arena go with its matrices. Hold `programs.lock`."""
+    global _arena
+    with _lock:
+        _arena = np.empty(0, np.uint8)
+        for memory in _scratch.values():
+            mapping: Any = memory.base
+            mapping.base.obj.madvise(mmap.MADV_DONTNEED)  # Programs keep their addresses, so it stays mapped.

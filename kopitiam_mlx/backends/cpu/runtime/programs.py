@@ -10,13 +10,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ....jit.compiler import Float, Kernel, KernelEntry, Rest, compiled, float_word, parameters
+from ....support.freeing import when_freeing
 from ....support.threads import thread_count
 from ..instruction_sets import available
 from . import scheduler
-from .memory import aligned_zeros
+from .memory import aligned_zeros, return_spare_pages
 
 # Held while a program is built, filled, run and read: they all share the scratch memory and the cores.
 lock = threading.RLock()
+
+
+@when_freeing
+def _return_spare_pages() -> None:
+    with lock:
+        return_spare_pages()
 
 
 class Count(NamedTuple):
