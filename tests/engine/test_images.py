@@ -1,8 +1,10 @@
 """Images in the engine: transformers' logits from the pixels on, the caches, the budget and other requests."""
 
+import contextlib
 import functools
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -14,6 +16,7 @@ from PIL import Image
 import kopitiam_mlx as km
 from kopitiam_mlx.chat.messages import Chat
 from kopitiam_mlx.engine.disk.folder import CacheFolder
+from kopitiam_mlx.engine.images import pixels
 from kopitiam_mlx.engine.images.intake import DROPPED_TOGETHER, MAX_IMAGES, TOO_OLD
 from kopitiam_mlx.engine.options import Options, checked
 from kopitiam_mlx.engine.requests import Request
@@ -355,6 +358,38 @@ def test_an_image_for_which_there_is_no_memory_is_refused_and_takes_none(monkeyp
     with pytest.raises(km.InputError, match="--image-tokens"):
         answer(driver, FIRST_TURN)
     assert driver.budget.cache_bytes == before
+
+
+def test_the_pixels_of_all_waiting_requests_are_bounded_together(monkeypatch):
+    driver = driver_for("qwen3vl")
+    projector = driver.model.runtime.projector
+    bytes_of_one = sum(tile.nbytes for tile in projector.decode(projector.check(FIRST)))
+    monkeypatch.setattr(pixels, "MOST_WAITING_BYTES", 2 * bytes_of_one)
+
+    def waits_with_its_pixels(seed):
+        start(driver, [message(picture(seed))], count=1)
+        return bool(driver.scheduler.waiting[-1].images.decoded)
+
+    assert list(map(waits_with_its_pixels, range(3))) == [True, True, False]
+    driver.finish()
+    assert waits_with_its_pixels(3)
+
+
+def test_threads_decode_their_images_in_turn(monkeypatch):
+    driver = driver_for("qwen3vl")
+    projector = driver.model.runtime.projector
+    decode = projector.decode
+    both_decoding = threading.Barrier(2, timeout=0.2)
+
+    def decode_beside_another(image):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            both_decoding.wait()
+        return decode(image)
+
+    monkeypatch.setattr(projector, "decode", decode_beside_another)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(driver.preparer.images.marked, [chat([message(FIRST)]), chat([message(SECOND)])]))
+    assert both_decoding.broken
 
 
 # What a chat may hold.

@@ -11,6 +11,7 @@ from ...runner.encoder import Sliced
 from ...vision.interface import CheckedImage, Projector
 from ..budget import Budget
 from ..job import Job, Status
+from .pixels import decode_in_turn
 
 _DECODING_WAIT_SECONDS = 0.002  # The loop waits this long at a time for pixels, if it has nothing else to do.
 
@@ -89,7 +90,7 @@ class ImageEncoder:
         assert job.images
         tiles = job.images.decoded.pop(image.digest, None)
         if tiles is None:
-            decoding = self._decoding_thread.submit(self._projector.decode, image)
+            decoding = self._decoding_thread.submit(decode_in_turn, self._projector, image)
             while not decoding.done():
                 yield
                 with contextlib.suppress(TimeoutError):

@@ -19,12 +19,12 @@ from ...models.running.image_runner import ImageRunner
 from ...runner.interface import Runner
 from ...support.arithmetic import round_up
 from ...vision.interface import CheckedImage, ImageError, Projector, Tiles
+from .pixels import WaitingPixels, decode_in_turn
 from .prompt import ImageRun, PromptImages
 
 MAX_IMAGES = 32  # in one prompt
 DROPPED_TOGETHER = 16  # Dropping an image changes the prompt from there on, so it is done seldom.
 TOO_OLD = "[an older image was left out here]"
-_MOST_DECODED_BYTES = 32 << 20  # that wait with a request. Any other pixels are decoded again when they are needed.
 _DIGESTS_REMEMBERED = 4096
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 
@@ -65,6 +65,7 @@ class ImageIntake:
         self.vision = vision
         self._sound_digests: dict[bytes, None] = {}  # of the latest images whose pixels could be decoded
         self._lock = threading.Lock()
+        self._waiting_pixels = WaitingPixels()
 
     def marked(self, chat: Chat, salt: str = "") -> MarkedChat:
         """Check a chat's images. Only those with the same salt share any work.
@@ -141,9 +142,8 @@ class ImageIntake:
         image = projector.check(data)
         image = replace(image, digest=hashlib.sha256(image.digest + ascii(salt).encode()).digest())
         if image.digest not in self._sound_digests:
-            tiles = projector.decode(image)
-            held_bytes = sum(tile.nbytes for own in (tiles, *marked.decoded.values()) for tile in own)
-            if held_bytes <= _MOST_DECODED_BYTES:
+            tiles = decode_in_turn(projector, image)
+            if self._waiting_pixels.admit(tiles):
                 marked.decoded[image.digest] = tiles
             self._remember_sound(image.digest)
         return image
