@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     from ..support.collector import collecting_rarely
 
     options.check_json(arguments.json)
-    if arguments.folder and not arguments.folder.is_dir():
-        raise InputError(f"{arguments.folder} is not a folder")
+    if arguments.folder and not os.path.isdir(arguments.folder):  # noqa: PTH112 (`is_dir` may raise.)
+        raise InputError(f"{arguments.folder} is not a folder that can be read")
     found = library.models_in(arguments.folder) if arguments.folder else library.local_models()
     memory = usable_memory()
     with collecting_rarely():

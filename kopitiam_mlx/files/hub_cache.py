@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from .globbing import readable_matches
+
 _REPO_PREFIX = "models--"
 
 
@@ -23,7 +25,7 @@ def repo_folder(repo: str, cache: Path) -> Path:
 
 def repos_in(cache: Path) -> Iterator[str]:
     """The repositories that a cache has a folder for."""
-    for folder in sorted(cache.glob(f"{_REPO_PREFIX}*")):
+    for folder in readable_matches(cache, f"{_REPO_PREFIX}*"):
         yield folder.name.removeprefix(_REPO_PREFIX).replace("--", "/")
 
 
@@ -33,5 +35,5 @@ def snapshots_of(repo: str, cache: Path) -> list[Path]:
     main = None
     with contextlib.suppress(OSError, UnicodeError):
         main = (folder / "refs" / "main").read_text().strip()
-    snapshots = [snapshot for snapshot in folder.glob("snapshots/*") if snapshot.is_dir()]
+    snapshots = readable_matches(folder, "snapshots/*/")
     return sorted(snapshots, key=lambda snapshot: (snapshot.name == main, snapshot.stat().st_mtime), reverse=True)

@@ -62,7 +62,8 @@ def gguf_files(folder: Path, depth: int = MOST_FOLDER_DEPTH) -> list[str]:
         inside = Path(parent).relative_to(folder)
         inner_folders[:] = [name for name in inner_folders if len(inside.parts) < depth and not name.startswith(".")]
         for file in files:
-            if file.lower().endswith(".gguf") and not file.startswith(".") and Path(parent, file).is_file():
+            is_gguf = file.lower().endswith(".gguf") and not file.startswith(".")
+            if is_gguf and os.path.isfile(Path(parent, file)):  # noqa: PTH113 (`is_file` raises if it may not look.)
                 names.append((inside / file).as_posix())
     return sorted(names)
 
