@@ -80,8 +80,9 @@ class SequenceFactory:
     def idle_work(self) -> Iterator[None]:
         """The model's `Runner.idle_work`, and then the drafter's."""
         yield from self.runner.idle_work()
-        for runner in self.drafter.runners if self.drafter else ():
-            yield from runner.idle_work()
+        if self.drafter:
+            for runner in self.drafter.runners:
+                yield from runner.idle_work()
 
     def bytes_for(self, capacity: int) -> int:
         """For a sequence with this capacity, and no checkpoints."""

@@ -54,10 +54,14 @@ class DraftEmbedding(nn.Module):
         return self.product(mx.concatenate([self.token_norm(tokens), self.state_norm(states)], axis=-1))
 
 
+def has_draft_layer(model: Model, file: ModelFile) -> bool:
+    """Whether a model's own file has a draft layer of a kind that we can run."""
+    return file.architecture in ARCHITECTURES and f"blk.{model.description.depth}.nextn.eh_proj.weight" in file.tensors
+
+
 def draft_layer_of(model: Model, file: ModelFile) -> Model | None:
     """Load the draft layer that goes with a model, or return None if its file has none that we can run."""
-    prefix = f"blk.{model.description.depth}."
-    if file.architecture not in ARCHITECTURES or f"{prefix}nextn.eh_proj.weight" not in file.tensors:
+    if not has_draft_layer(model, file):
         return None
     try:
         return build_model(_describe(model, file), model.runtime.backend.name, wire=model.runtime.is_wired)

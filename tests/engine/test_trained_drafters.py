@@ -146,6 +146,23 @@ def test_a_matching_drafter_beside_the_model_is_used_and_named(with_drafters_bes
     assert "dflash-qwen35.gguf, which is beside the model" in capsys.readouterr().err
 
 
+def test_one_that_is_damaged_or_unsupported_is_named_but_another_models_is_not(with_drafters_beside, capsys):
+    folder = with_drafters_beside.parent
+    (folder / "dflash-qwen35.gguf").unlink()
+    write_gguf(folder / "eagle3-llama.gguf", "eagle3", {"fc.weight": np.zeros(4, np.float32)})
+    assert drafter_of(with_drafters_beside) is None
+    err = capsys.readouterr().err
+    assert "dflash-damaged.gguf" in err
+    assert "(eagle3), which isn't supported" in err
+    assert "gemma4-assistant.gguf" not in err
+
+
+def test_a_models_own_draft_layer_comes_before_a_lone_one_beside_it(tmp_path, capsys):
+    shutil.copy(drafter_path("mtp-qwen35"), tmp_path)
+    assert drafter_of(shutil.copy(oracle("qwen35").path, tmp_path))
+    assert "beside the model" not in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("flag", ["--no-draft", "--no-speculate"])
 def test_it_can_be_turned_off(with_drafters_beside, cli, flag):
     status, _, err = cli("generate", with_drafters_beside, "hi", "-n", 1, "--backend", "mlx", flag)

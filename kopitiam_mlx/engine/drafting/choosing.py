@@ -2,22 +2,21 @@
 
 import operator
 import os
-import sys
 from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
 from ...errors import InputError, KopitiamError
 from ...files import companions
-from ...files.drafters import drafter_kind
+from ...files.drafters import DrafterKind, drafter_kind
 from ...files.model import ModelFile, open_model
 from ...models.describing.description import Description, describe
-from ...models.draft_layer import draft_layer_of
+from ...models.draft_layer import draft_layer_of, has_draft_layer
 from ...models.drafters.loading import describe_drafter, load_drafter
 from ...models.interface import Model
 from ...models.running.footprint import Footprint
 from ...models.running.runtime import runner_for
-from ...support.text import printable
+from ...support.text import announce
 from ..arguments import LoadedModel, loaded_model
 from ..assembly import LoopSettings
 from ..budget import Budget
@@ -69,27 +68,34 @@ def _drafter_beside(target: LoadedModel, settings: LoopSettings) -> Model | None
     """Nobody asked for it, so a file that can't be used is no error."""
     for description in _matching_drafters(target):
         if not _has_room(target.model, description, settings):
-            _say(f"{description.name} isn't used as a drafter, because memory is short; --draft would use it")
+            announce(f"{description.name} isn't used as a drafter, because memory is short; --draft would use it")
             continue
         try:
             drafter = load_drafter(description, target.model)
         except KopitiamError as error:
-            _say(f"a drafter isn't used: {error}")
+            announce(f"a drafter isn't used: {error}")
             continue
-        _say(f"drafting with {description.name}, which is beside the model; --no-draft turns that off")
+        announce(f"drafting with {description.name}, which is beside the model; --no-draft turns that off")
         return drafter
     return None
 
 
 def _matching_drafters(target: LoadedModel) -> Iterator[Description]:
     """A folder may hold other models' drafters too, so those are passed over in silence."""
-    for path in companions.beside(target.model.description.file.path, companions.Role.DRAFTER):
+    targets_file = target.model.description.file
+    has_own_layer = has_draft_layer(target.model, targets_file)
+    for path in companions.beside(targets_file.path, companions.Role.DRAFTER):
         try:
             file = open_model(path)
-            if drafter_kind(file):
+            kind = drafter_kind(file)
+            if kind is DrafterKind.DRAFT_LAYER and has_own_layer:  # Only its own is sure to have been trained for it.
+                continue
+            if kind:
                 yield _described(file, target)
-        except KopitiamError:
+        except InputError:
             continue
+        except KopitiamError as error:
+            announce(f"a drafter isn't used: {error}")
 
 
 def _has_room(model: Model, drafter: Description, settings: LoopSettings) -> bool:
@@ -105,7 +111,3 @@ def _has_room(model: Model, drafter: Description, settings: LoopSettings) -> boo
     added = Footprint(drafter, model.runtime.backend, cache_type)
     caches = runner.cache_layout.cache_bytes(context) + added.cache_layout.cache_bytes(context)
     return added.weight_bytes + caches + waiting_hidden_bytes(drafter.hidden_input_width) <= budget.cache_bytes
-
-
-def _say(note: str) -> None:
-    print(printable(f"kopitiam-mlx: {note}"), file=sys.stderr)
