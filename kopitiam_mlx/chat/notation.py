@@ -163,6 +163,10 @@ class Syntax(NamedTuple):
                 return self._replace(reasoning=reasoning)
         return self
 
+    def can_reason(self, template: str) -> bool:
+        """Whether a template in this syntax has a place for reasoning."""
+        return self.channels is not None or self.reasoning.start in template
+
     @property
     def all_forms(self) -> tuple[CallForm, ...]:
         """Its forms, with those that start in a header."""

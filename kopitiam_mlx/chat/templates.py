@@ -48,7 +48,7 @@ class Template:
         self.source = source
         self.tokens = tokens
         self.syntax = syntax_of(source)
-        self._can_reason = self.syntax.channels is not None or self.syntax.reasoning.start in source
+        self._can_reason = self.syntax.can_reason(source)
         self._capabilities = Capabilities(self._try_render)
         self._quoter = Quoter(control_tokens, source)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import tokenizers
 
 _SAMPLE_CHARACTERS = 1 << 16  # A very long text is counted in samples of this length before it is encoded.
+_CHARACTERS_PER_TOKEN = 32  # far more than any text averages
 _TOKENS_PER_CUT = 8  # Cutting a text may add up to this many.
 
 
@@ -76,6 +77,18 @@ class Codec:
             return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
         except (TypeError, UnicodeError):
             raise InputError("the text isn't valid Unicode") from None
+
+    def head(self, text: str, count: int, parse_special: bool = False) -> list[int]:
+        """At most this many ids from the text's start. A long text isn't encoded whole."""
+        if count <= 0:
+            return []
+        return self.encode(text[: count * _CHARACTERS_PER_TOKEN], parse_special=parse_special)[:count]
+
+    def tail(self, text: str, count: int) -> list[int]:
+        """The same from its end."""
+        if count <= 0:
+            return []
+        return self.encode(text[-count * _CHARACTERS_PER_TOKEN :], parse_special=False)[-count:]
 
     def locate(self, text: str, quoted: Sequence[int], context: int | None = None) -> Located:
         """The tokens that `encode` gives, except that a control token over a `quoted` position is taken as text."""

@@ -30,10 +30,8 @@ class Prompter:
 
     def __init__(self, tokenizer: EngineTokenizer, row_token: str = "") -> None:
         self._row_id = tokenizer.vocabulary.ids.get(row_token, 0) if row_token else 0
-        sources = _named_templates(tokenizer.vocabulary.file)
-        default = tokenizer.chat_template or sources.get("default") or next(iter(sources.values()), None)
-        self.has_template = bool(default)
-        sources["default"] = default or CHATML
+        sources = template_sources(tokenizer.vocabulary.file, tokenizer.chat_template or "")
+        self.has_template = sources["default"] is not CHATML
         special_tokens = {"bos_token": tokenizer.bos_token or "", "eos_token": tokenizer.eos_token or ""}
         self.codec = Codec(tokenizer, " ".join(syntax_of(source).all_markers for source in sources.values()))
         control_tokens = self.codec.control_tokens.values()
@@ -77,9 +75,12 @@ class Prompter:
         return ChatPrompt(rendered, ids, boundaries, placed)
 
 
-def _named_templates(file: ModelFile) -> dict[str, str]:
+def template_sources(file: ModelFile, main: str | None = None) -> dict[str, str]:
+    """A file's chat templates by name, among which is always "default". `main` replaces the one that has no name."""
     keys = [key for key in file.metadata if key.startswith(f"{_TEMPLATE_KEY}.")]
-    return {key.rpartition(".")[2]: file.get(key, str) for key in keys}
+    sources = {key.rpartition(".")[2]: file.get(key, str) for key in keys}
+    main = file.get(_TEMPLATE_KEY, str, "") if main is None else main
+    return sources | {"default": main or sources.get("default") or next(iter(sources.values()), "") or CHATML}
 
 
 def _template_name_for(chat: Chat) -> str:

@@ -12,7 +12,7 @@ from ..chat.calls import Call, CallPart, OpenCall
 from ..chat.parsing import Parser
 from ..errors import InputError
 from .codec import Codec
-from .stopping import StopFilter
+from .stopping import LineLimits, LineStopFilter, StopFilter
 
 Finish = Literal["stop", "length", "tool_calls", "cancelled"]
 
@@ -69,7 +69,12 @@ class Reply:
     """
 
     def __init__(
-        self, prompt: list[int], codec: Codec | None = None, stops: Sequence[str] = (), parser: Parser | None = None
+        self,
+        prompt: list[int],
+        codec: Codec | None = None,
+        stops: Sequence[str] = (),
+        parser: Parser | None = None,
+        line_limits: LineLimits | None = None,
     ) -> None:
         """Without a codec, the reply has tokens but no text."""
         self.prompt = prompt
@@ -87,7 +92,7 @@ class Reply:
         self._has_ended = threading.Event()
         self._codec = codec
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._stop_filter = StopFilter(stops)
+        self._stop_filter = LineStopFilter(stops, line_limits) if line_limits else StopFilter(stops)
         self._parser = parser
 
     # What it holds so far.
@@ -123,7 +128,7 @@ class Reply:
 
     @property
     def stop_text(self) -> str | None:
-        """The stop text that ended the reply, if one did."""
+        """The stop text that ended the reply, if one did. It is empty if a limit on lines did."""
         return self._stop_filter.found
 
     # Waiting for it.

@@ -21,10 +21,11 @@ from .images.prompt import PromptImages
 from .job import Job, Sharing
 from .observers import Pooler, PromptScorer
 from .options import Options
-from .prompts import Prompter
+from .prompts import ChatPrompt, Prompter
 from .reply import Reply
 from .sampling import sampler_for
 from .scheduler import Scheduler
+from .stopping import LineLimits
 
 _POOLS_LAST = 3  # in a file's `pooling_type`
 _SUPPRESSED_KEY = "tokenizer.ggml.suppress_tokens"
@@ -36,6 +37,8 @@ class Request(NamedTuple):
     prompt: str | list[int] | Chat
     options: Options
     choices: int = 1
+    earlier_tokens: Sequence[int] = ()  # They go before a chat's own, as an earlier prompt and its reply.
+    line_limits: LineLimits | None = None
 
 
 class ModelTraits(NamedTuple):
@@ -95,8 +98,12 @@ class Preparer:
 
     def count(self, chat: Chat) -> int:
         """The tokens that the chat's prompt would have."""
+        return len(self.chat_prompt(chat).ids)
+
+    def chat_prompt(self, chat: Chat) -> ChatPrompt:
+        """The prompt that the chat would have, however long."""
         marked = self.images.marked(chat)
-        return len(self.prompter.prompt(marked.chat, images=marked.images).ids)
+        return self.prompter.prompt(marked.chat, images=marked.images)
 
     def jobs(self, request: Request) -> list[Job]:
         """A job for each of the request's choices."""
@@ -105,6 +112,8 @@ class Preparer:
             prompt = self._from_chat(request.prompt, options)
         else:
             prompt = _TokenizedPrompt(self._ids(request.prompt))
+        if request.earlier_tokens:
+            prompt = self._after(list(request.earlier_tokens), prompt)
         constraint: Constraint | None = None
         if prompt.grammar or options.grammar or options.json_schema is not None:
             constraint = self._compiler.constraint(options, prompt.grammar, options.strict_schema)
@@ -115,7 +124,7 @@ class Preparer:
         banned = [*self._suppressed, *prompt.banned]
 
         def job(choice: int) -> Job:
-            reply = Reply(prompt.ids, self.codec, options.stops, prompt.new_parser())
+            reply = Reply(prompt.ids, self.codec, options.stops, prompt.new_parser(), request.line_limits)
             vocabulary = len(self.codec.vocabulary.tokens)
             sampler = sampler_for(
                 options, vocabulary, self.codec.endings, self.traits.is_async, choice, banned, self.traits.draw_rows
@@ -162,6 +171,13 @@ class Preparer:
             banned=self._opening_tags(prompt.syntax) if forbids_calls else (),
             images=self.images.placed(marked, runs),
         )
+
+    def _after(self, earlier: list[int], prompt: _TokenizedPrompt) -> _TokenizedPrompt:
+        """The prompt, less its BOS, after earlier tokens."""
+        if prompt.images:
+            raise InputError("a prompt with images can't follow earlier tokens; send the whole chat as messages")
+        self.codec.check(earlier)
+        return prompt._replace(ids=self.codec.with_bos(earlier) + prompt.ids[len(self.codec.first) :], boundaries=())
 
     def _opening_tags(self, syntax: Syntax) -> list[int]:
         """The tokens that are by themselves the opening tag of a call."""

@@ -41,8 +41,8 @@ def listed(model: LocalModel, usable_memory: int) -> ListedModel | None:
         file = open_model(model.path)
         if is_companion(file):
             return None
-        line.bytes = sum(shard.size for shard in {tensor.file for tensor in file.tensors.values()})
-        line.quantization = _quantization_of(file)
+        line.bytes = stored_bytes(file)
+        line.quantization = quantization_of(file)
         line.architecture = file.architecture
         line.parameters = file.parameters
         with file.held_open():
@@ -59,7 +59,12 @@ def listed(model: LocalModel, usable_memory: int) -> ListedModel | None:
     return line
 
 
-def _quantization_of(file: ModelFile) -> str:
+def stored_bytes(file: ModelFile) -> int:
+    """The size of all its shards."""
+    return sum(shard.size for shard in {tensor.file for tensor in file.tensors.values()})
+
+
+def quantization_of(file: ModelFile) -> str:
     """The name that its quantizer gave it, or else the type that takes the most bytes."""
     stated = file.metadata.get("general.file_type")
     if isinstance(stated, int) and stated in _FILE_TYPES:

@@ -23,8 +23,10 @@ def event(data: JsonObject, name: str = "") -> bytes:
 class ApiAnswer(abc.ABC):
     """A request's replies in one API's format. It is used either for `whole`, or for a stream of events."""
 
+    stream_type = b"text/event-stream"
+
     @abc.abstractmethod
-    def whole(self) -> JsonObject:
+    def whole(self) -> JsonObject | list[JsonObject]:
         """The body of a response that isn't streamed. All the replies are done."""
 
     @abc.abstractmethod
@@ -37,6 +39,10 @@ class ApiAnswer(abc.ABC):
     @abc.abstractmethod
     def closing(self) -> Iterator[bytes]:
         """The events that end a stream once all the replies are done."""
+
+    def progress(self) -> Iterator[bytes]:
+        """The events that tell how far prefill has come, if the request asked for those."""
+        return iter(())
 
     @property
     def is_slow_to_encode(self) -> bool:

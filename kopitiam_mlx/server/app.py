@@ -16,12 +16,13 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from ..errors import InputError
-from . import anthropic, embeddings, llama, metrics, openai, responses
+from . import anthropic, embeddings, llama, llama_completion, metrics, openai, responses
 from .connections import IDLE_SECONDS, TimedProtocol
 from .endpoint import Endpoint, Handler
 from .exchange import Service
-from .failures import Refusal, log
+from .failures import OLLAMA_PREFIX, Refusal, log
 from .guards import PAGE_PATHS, Access, Guard, is_loopback
+from .ollama import catalog, embedding, replies
 from .page import page
 
 # Each is served with and without `/v1`.
@@ -35,6 +36,9 @@ ROUTES: dict[str, dict[str, Handler]] = {
         "/messages/count_tokens": anthropic.count_tokens,
         "/tokenize": llama.tokenize,
         "/detokenize": llama.detokenize,
+        "/completion": llama_completion.completion,
+        "/infill": llama_completion.infill,
+        "/apply-template": llama_completion.apply_template,
     },
     "GET": {
         "/models": openai.models,
@@ -44,15 +48,28 @@ ROUTES: dict[str, dict[str, Handler]] = {
         "/props": llama.props,
     },
 }
+# Each is served under `/api`.
+OLLAMA_ROUTES: dict[str, dict[str, Handler]] = {
+    "POST": {
+        "/chat": replies.chat,
+        "/generate": replies.generate,
+        "/embed": embedding.embed,
+        "/embeddings": embedding.embeddings,
+        "/show": catalog.show,
+    },
+    "GET": {"/tags": catalog.tags, "/ps": catalog.running, "/version": catalog.version},
+}
+_LIBRARY_CHANGES = ("/pull", "/push", "/create", "/copy", "/delete", "/blobs/{digest}")  # Ollama's, which are refused
 
 
 def application(service: Service, access: Access) -> ASGIApp:
     """The ASGI application with all the routes, behind the checks of `access`."""
     routes = []
-    for method, handlers in ROUTES.items():
-        for path, handler in handlers.items():
-            for full_path in (f"/v1{path}", path):
-                routes.append(Route(full_path, Endpoint(service, full_path, handler), methods=[method]))
+    for prefix, table in (("/v1", ROUTES), ("", ROUTES), (OLLAMA_PREFIX, OLLAMA_ROUTES)):
+        for method, handlers in table.items():
+            for path, handler in handlers.items():
+                routes.append(Route(prefix + path, Endpoint(service, prefix + path, handler), methods=[method]))
+    routes += [Route(OLLAMA_PREFIX + path, _refuse_change, methods=["POST", "DELETE"]) for path in _LIBRARY_CHANGES]
     show_page = functools.partial(page, needs_key=bool(access.api_key))
     routes += [Route(path, Endpoint(service, path, show_page), methods=["GET"]) for path in PAGE_PATHS]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _refuse_unrouted})
@@ -65,7 +82,14 @@ async def _refuse_unrouted(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     cause = "no route has that path" if error.status_code == 404 else "the route doesn't take that method"
     log.info("refused with %d: %s", error.status_code, cause)
-    return Refusal(error.status_code, f"{error.detail}: {cause}").response()
+    return Refusal(error.status_code, f"{error.detail}: {cause}").response(request.scope["path"])
+
+
+async def _refuse_change(request: Request) -> Response:
+    """A request may neither start a download nor touch a file. Its body, which may be a whole model, isn't read."""
+    refusal = Refusal(403, "a request can't change this server's models; run `kopitiam-mlx pull`, and start it again")
+    log.info("refused with %d: %s", refusal.status, refusal.cause)
+    return refusal.response(request.scope["path"])
 
 
 def is_local(host: str, port: int) -> bool:

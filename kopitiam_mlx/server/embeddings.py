@@ -34,19 +34,25 @@ async def embeddings(exchange: Exchange) -> JsonObject:
     texts = prompts_of(body.input)
     if len(texts) > MOST_INPUTS:
         raise InputError(f"input may have at most {MOST_INPUTS:,} texts")
-    inputs = await exchange.off_loop(_embedding_jobs, exchange, texts)
+    vectors = await vectors_of(exchange, texts, body.dimensions, body.encoding_format)
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    tokens = sum(reply.usage.prompt_tokens for reply in exchange.replies)
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "model": exchange.model.name, "data": data, "usage": usage}
 
+
+async def vectors_of(
+    exchange: Exchange, texts: list[Any], dimensions: int | None = None, encoding_format: str = "float"
+) -> list[str | msgspec.Raw]:
+    """Embed texts with the exchange's model, and give each vector ready for a JSON answer."""
+    inputs = await exchange.off_loop(_embedding_jobs, exchange, texts)
     vectors = []
     for start in range(0, len(inputs), INPUTS_AT_A_TIME):
         batch = inputs[start : start + INPUTS_AT_A_TIME]
         exchange.start([embedding.job for embedding in batch])
         await exchange.wait_for_replies()
-        vectors += [_encoded(embedding.pooler.vector(body.dimensions), body.encoding_format) for embedding in batch]
-
-    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-    tokens = sum(embedding.job.prompt_length for embedding in inputs)
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return {"object": "list", "model": exchange.model.name, "data": data, "usage": usage}
+        vectors += [_encoded(embedding.pooler.vector(dimensions), encoding_format) for embedding in batch]
+    return vectors
 
 
 def _embedding_jobs(exchange: Exchange, texts: list[Any]) -> list[EmbeddingJob]:

@@ -89,7 +89,7 @@ async def _whole_response(exchange: Exchange, result: HandlerResult) -> Response
 
 async def _refuse(exchange: Exchange, error: Exception, send: Send) -> int:
     refusal = exchange.refusal = Refusal.of(error)
-    await _send(exchange, refusal.response(), send)
+    await _send(exchange, refusal.response(exchange.request.scope["path"]), send)
     return refusal.status
 
 

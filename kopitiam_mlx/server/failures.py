@@ -1,8 +1,10 @@
-"""Errors, in one shape that both OpenAI's and Anthropic's clients read."""
+"""Errors, in one shape that both OpenAI's and Anthropic's clients read or in Ollama's, and the log."""
 
+import contextlib
 import logging
 import traceback
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 import msgspec
 from starlette.responses import Response
@@ -16,6 +18,7 @@ from .causes import cause_of
 log = logging.getLogger("kopitiam_mlx.server")
 CLIENT_HUNG_UP = 499  # nginx's status for it
 LONGEST_CAUSE = 300
+OLLAMA_PREFIX = "/api"
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -66,12 +69,30 @@ class Refusal(Exception):
         kind = _ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": self.message, "code": self.code, "param": None}}
 
-    def response(self) -> Response:
-        """The HTTP response that reports it."""
+    @property
+    def ollama_body(self) -> dict[str, Any]:
+        return {"error": self.message}
+
+    def response(self, path: str = "") -> Response:
+        """The HTTP response that reports it to a client of this route."""
+        body = self.ollama_body if path.startswith(f"{OLLAMA_PREFIX}/") else self.body
         headers = {"Retry-After": "1"} if self.status == 503 else None
-        return json_response(self.body, self.status, headers)
+        return json_response(body, self.status, headers)
 
 
-def json_response(body: dict[str, Any], status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
     """A response whose body is encoded by msgspec, as a stream's events are."""
     return Response(msgspec.json.encode(body), status, headers, media_type="application/json")
+
+
+@contextlib.contextmanager
+def logging_to(stream: TextIO) -> Iterator[None]:
+    """Write the server's log there meanwhile."""
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)

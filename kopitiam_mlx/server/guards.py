@@ -61,7 +61,7 @@ class Guard:
             await self._app(scope, receive, send)
             return
         log.info("refused with %d: %s", refusal.status, refusal.cause)
-        response = refusal.response()
+        response = refusal.response(scope["path"])
         if refusal.status == 401 and scope["path"] in PAGE_PATHS:
             response.headers["WWW-Authenticate"] = 'Basic realm="The password is the API key", charset="UTF-8"'
         await response(scope, receive, send)

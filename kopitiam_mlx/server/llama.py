@@ -1,4 +1,4 @@
-"""llama-server's own endpoints."""
+"""llama-server's own endpoints that run no model, and its shapes for settings and timings."""
 
 from typing import Annotated
 
@@ -8,7 +8,8 @@ from starlette.responses import Response
 from .. import __version__
 from ..engine.codec import Codec
 from ..engine.engine import Engine
-from ..engine.options import checked, options_from
+from ..engine.options import Options, checked, options_from
+from ..engine.reply import Reply
 from .answers import JsonObject
 from .exchange import Exchange
 from .failures import Refusal
@@ -96,16 +97,42 @@ async def props(exchange: Exchange) -> JsonObject:
 
 def _engine_props(engine: Engine) -> JsonObject:
     template = engine.preparer.prompter.templates["default"]
-    defaults = options_from(engine.defaults)
-    under_llama_names = {
-        "n_predict": defaults.max_tokens,
-        "repeat_penalty": defaults.repetition_penalty,
-        "repeat_last_n": defaults.repetition_context_size,
-    }
-    params = structs.asdict(defaults) | under_llama_names
+    params = settings_of(options_from(engine.defaults))
     return {
         "default_generation_settings": {"n_ctx": engine.context, "params": params},
         "total_slots": engine.parallel,
         "chat_template": template.source,
         **template.tokens,
+    }
+
+
+def settings_of(options: Options) -> JsonObject:
+    """The options, under both our names and llama-server's."""
+    under_llama_names = {
+        "n_predict": options.max_tokens,
+        "repeat_penalty": options.repetition_penalty,
+        "repeat_last_n": options.repetition_context_size,
+    }
+    return structs.asdict(options) | under_llama_names
+
+
+def timings_of(reply: Reply) -> dict[str, float]:
+    """llama-server's `timings`. The first token comes from prefill, so the rate of decoding leaves it out."""
+    usage = reply.usage
+    prefilled = usage.prompt_tokens - usage.cached_tokens
+    return {
+        "cache_n": usage.cached_tokens,
+        **_phase_timings("prompt", tokens=prefilled, timed_tokens=prefilled, seconds=usage.prompt_seconds),
+        **_phase_timings("predicted", tokens=usage.tokens, timed_tokens=usage.tokens - 1, seconds=usage.seconds),
+        "draft_n": usage.drafted,
+        "draft_n_accepted": usage.accepted,
+    }
+
+
+def _phase_timings(phase: str, *, tokens: int, timed_tokens: int, seconds: float) -> dict[str, float]:
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": 1000 * seconds,
+        f"{phase}_per_token_ms": 1000 * seconds / timed_tokens if seconds else 0.0,
+        f"{phase}_per_second": timed_tokens / seconds if seconds else 0.0,
     }

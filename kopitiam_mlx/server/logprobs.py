@@ -11,6 +11,13 @@ from ..engine.codec import Codec
 from ..engine.reply import Likelihood, Piece, Reply
 from .answers import JsonObject
 
+_MOST_ON_LOOP = 2048
+
+
+def are_many(count: int) -> bool:
+    """Whether encoding so many would stall the event loop."""
+    return count > _MOST_ON_LOOP
+
 
 class LogprobWriter:
     """Writes the entries of a `content` list."""
@@ -26,6 +33,10 @@ class LogprobWriter:
         """A token with its log-probability, and the likeliest tokens in its place."""
         top = [self._fields(token, logprob) for token, logprob in likelihood.top]
         return _encoded(self._fields(likelihood.token, likelihood.logprob) | {"top_logprobs": top})
+
+    def entries(self, pieces: list[Piece]) -> list[msgspec.Raw]:
+        """Those of the pieces that have a likelihood."""
+        return [self.entry(piece.likelihood) for piece in pieces if piece.likelihood]
 
     def unscored_entry(self, token: int) -> msgspec.Raw:
         """A prompt's first token. Nothing comes before it, so it has no probability."""

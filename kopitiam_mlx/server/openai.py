@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from ..chat.parsing import Call, CallPart
+from ..engine.infill import InfillWriter
 from ..engine.options import checked
 from ..engine.reply import Piece, Reply, as_tool_call
 from ..engine.requests import Request
@@ -18,7 +19,9 @@ from .answers import ApiAnswer, JsonObject, event
 from .chat_completion_input import chat_fields, custom_tool_names
 from .custom_tools import input_of
 from .exchange import Exchange
-from .logprobs import CompletionLogprobs, LogprobWriter
+from .llama import timings_of
+from .logprobs import CompletionLogprobs, LogprobWriter, are_many
+from .prompt_progress import ProgressReports
 from .served import ServedModel
 from .translating import (
     ResponseFormat,
@@ -34,7 +37,6 @@ from .translating import (
 
 MOST_CHOICES = 128
 MOST_ECHOED_LOGPROBS = 1 << 19  # in one answer, where each takes about 100 bytes
-_LOGPROBS_ON_LOOP = 2048  # More than this many are encoded in a thread.
 ChoiceCount = Annotated[int, Meta(ge=1, le=MOST_CHOICES)]
 TopCount = Annotated[int, Meta(ge=-1, le=100)]  # how many of the likeliest tokens to list at each position
 
@@ -58,6 +60,7 @@ class OpenAiBody(Struct, kw_only=True):
     n_cmpl: ChoiceCount | None = None
     n_probs: TopCount = 0
     timings_per_token: bool = False
+    return_progress: bool = False
 
     @property
     def choices(self) -> int:
@@ -99,6 +102,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
     """A request to continue one or more prompts."""
 
     prompt: TextsOrTokens
+    suffix: str = ""  # the text that follows the completion
     echo: bool = False
 
 
@@ -106,11 +110,12 @@ async def chat_completions(exchange: Exchange) -> ApiAnswer:
     """Handle `POST /chat/completions`."""
     body = checked(exchange.body, ChatCompletionBody)
     await exchange.use_model()
-    replies = await start_requests(exchange, await exchange.off_loop(_chat_request, exchange, body))
+    replies = await start_requests(exchange, await exchange.off_loop(chat_request, exchange, body))
     return ChatCompletionAnswer(exchange, body, replies)
 
 
-def _chat_request(exchange: Exchange, body: ChatCompletionBody) -> Request:
+def chat_request(exchange: Exchange, body: ChatCompletionBody) -> Request:
+    """The engine's request for a chat completion."""
     chat = chat_of(exchange, exchange.body | chat_fields(body.messages, body.tools, body.tool_choice))
     if body.verbosity:
         chat.chat_template_kwargs.setdefault("verbosity", body.verbosity)
@@ -140,11 +145,25 @@ async def completions(exchange: Exchange) -> ApiAnswer:
 
 def _completion_requests(exchange: Exchange, body: CompletionBody) -> list[Request]:
     translated = body.as_options() | {"prompt_logprobs": body.echo and body.wants_logprobs}
-    options = options_of(exchange, translated, also_unsupported={})
-    prompts = prompts_of(body.prompt)
-    if len(prompts) * body.choices > MOST_CHOICES:
+    options = options_of(exchange, translated, also_unsupported={}, obeyed=["suffix"])
+    given = prompts_of(body.prompt)
+    check_choices(len(given) * body.choices)
+    prompts = [plain_prompt(exchange, prompt) for prompt in given]
+    if body.suffix:
+        prompts = [_before_suffix(exchange, prompt, body) for prompt in prompts]
+    return [Request(prompt, options, body.choices) for prompt in prompts]
+
+
+def check_choices(count: int) -> None:
+    """Refuse a request that would have too many replies."""
+    if count > MOST_CHOICES:
         raise InputError(f"prompt and n ask for more than {MOST_CHOICES} choices")
-    return [Request(plain_prompt(exchange, prompt), options, body.choices) for prompt in prompts]
+
+
+def _before_suffix(exchange: Exchange, prompt: str | list[int], body: CompletionBody) -> list[int]:
+    if body.echo or not isinstance(prompt, str):
+        raise InputError("suffix needs a prompt that is a text, and no echo")
+    return InfillWriter(exchange.engine.preparer.codec, exchange.engine.context).whole(prompt, body.suffix)
 
 
 def _check_echo_size(logprobs: int) -> None:
@@ -210,6 +229,7 @@ class ChoicesAnswer(ApiAnswer):
         self._body = body
         self._has_logprobs = body.wants_logprobs
         self._logprob_writer = LogprobWriter(exchange.engine.preparer.codec)
+        self._progress = ProgressReports(replies if body.return_progress else [])
         self._common_fields = {
             "id": f"chatcmpl-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -219,7 +239,7 @@ class ChoicesAnswer(ApiAnswer):
 
     @property
     def is_slow_to_encode(self) -> bool:
-        return self._has_logprobs and self._tokens_due() * self._body.logprobs_per_token > _LOGPROBS_ON_LOOP
+        return self._has_logprobs and are_many(self._tokens_due() * self._body.logprobs_per_token)
 
     def _tokens_due(self) -> int:
         """How many tokens are to be encoded at once. A stream has only a few at a time."""
@@ -231,7 +251,7 @@ class ChoicesAnswer(ApiAnswer):
             "object": self.whole_object,
             "choices": choices,
             "usage": self._usage(),
-            "timings": _timings(self._replies[0]),
+            "timings": timings_of(self._replies[0]),
         }
 
     def _chunk(self, choices: list[JsonObject], **fields: Any) -> bytes:
@@ -239,16 +259,16 @@ class ChoicesAnswer(ApiAnswer):
 
     def _piece_chunk(self, choice: JsonObject) -> bytes:
         if self._body.timings_per_token:
-            return self._chunk([choice], timings=_timings(self._replies[choice["index"]]))
+            return self._chunk([choice], timings=timings_of(self._replies[choice["index"]]))
         return self._chunk([choice])
 
     def _last_chunks(self, empty_content: JsonObject) -> Iterator[bytes]:
         """Each choice's finish reason, the usage if it was asked for, and the end of the stream."""
         for index, reply in enumerate(self._replies):
             choice = {"index": index, **empty_content, "finish_reason": reply.finish}
-            yield self._chunk([choice], timings=_timings(reply))
+            yield self._chunk([choice], timings=timings_of(reply))
         if self._body.stream_options.include_usage:
-            yield self._chunk([], usage=self._usage(), timings=_timings(self._replies[0]))
+            yield self._chunk([], usage=self._usage(), timings=timings_of(self._replies[0]))
         yield b"data: [DONE]\n\n"
 
     def _usage(self) -> JsonObject:
@@ -289,6 +309,12 @@ class ChatCompletionAnswer(ChoicesAnswer):
             for index, reply in enumerate(self._replies)
         ]
         return self._response(choices)
+
+    def progress(self) -> Iterator[bytes]:
+        for index, report in self._progress.due():
+            if index in self._unopened:
+                yield self._role_chunk(index)
+            yield self._chunk([{"index": index, "delta": {}, "finish_reason": None}], **report)
 
     def piece(self, index: int, piece: Piece) -> Iterator[bytes]:
         if index in self._unopened:
@@ -340,8 +366,7 @@ class ChatCompletionAnswer(ChoicesAnswer):
     def _logprobs(self, pieces: list[Piece]) -> JsonObject | None:
         if not self._has_logprobs:
             return None
-        content = [self._logprob_writer.entry(piece.likelihood) for piece in pieces if piece.likelihood]
-        return {"content": content, "refusal": None}
+        return {"content": self._logprob_writer.entries(pieces), "refusal": None}
 
 
 class CompletionAnswer(ChoicesAnswer):
@@ -360,6 +385,10 @@ class CompletionAnswer(ChoicesAnswer):
         for index, reply in enumerate(self._replies):
             choices.append(self._choice(index, reply.pieces) | {"finish_reason": reply.finish})
         return self._response(choices)
+
+    def progress(self) -> Iterator[bytes]:
+        for index, report in self._progress.due():
+            yield self._chunk([{"index": index, "text": "", "logprobs": None, "finish_reason": None}], **report)
 
     def piece(self, index: int, piece: Piece) -> Iterator[bytes]:
         if piece.text or piece.likelihood:
@@ -388,25 +417,3 @@ def _joined(parts: Iterable[CallPart]) -> list[CallPart]:
         same_call = list(group)
         calls.append(same_call[0]._replace(arguments="".join(part.arguments for part in same_call)))
     return calls
-
-
-def _timings(reply: Reply) -> dict[str, float]:
-    """llama-server's `timings`. The first token comes from prefill, so the rate of decoding leaves it out."""
-    usage = reply.usage
-    prefilled = usage.prompt_tokens - usage.cached_tokens
-    return {
-        "cache_n": usage.cached_tokens,
-        **_phase_timings("prompt", tokens=prefilled, timed_tokens=prefilled, seconds=usage.prompt_seconds),
-        **_phase_timings("predicted", tokens=usage.tokens, timed_tokens=usage.tokens - 1, seconds=usage.seconds),
-        "draft_n": usage.drafted,
-        "draft_n_accepted": usage.accepted,
-    }
-
-
-def _phase_timings(phase: str, *, tokens: int, timed_tokens: int, seconds: float) -> dict[str, float]:
-    return {
-        f"{phase}_n": tokens,
-        f"{phase}_ms": 1000 * seconds,
-        f"{phase}_per_token_ms": 1000 * seconds / timed_tokens if seconds else 0.0,
-        f"{phase}_per_second": timed_tokens / seconds if seconds else 0.0,
-    }

@@ -61,7 +61,7 @@ class ModelPool:
         self._changed = threading.Condition()
         self._waiting: list[Lease] = []  # the oldest first
         self._giving_way: list[ServedModel] = []
-        self._dismissed: set[ServedModel] = set()
+        self._kept_seconds: dict[ServedModel, float] = {}  # what clients have asked for, in place of `idle_seconds`
         self._loading_bytes: dict[ServedModel, int] = {}  # of a model that waits for room
         self._shares: dict[ServedModel, MemoryShare] = {}
         self._thread: threading.Thread | None = None
@@ -122,11 +122,11 @@ class ModelPool:
                 self._waiting.remove(lease)
             self._changed.notify()
 
-    def unload_when_idle(self, model: ServedModel) -> None:
-        """Have a loaded model unloaded as soon as it has no request."""
+    def keep_alive(self, model: ServedModel, seconds: float) -> None:
+        """Have a loaded model unloaded once it has had no request for this long, unless its memory is needed sooner."""
         with self._changed:
             if model.engine:
-                self._dismissed.add(model)
+                self._kept_seconds[model] = seconds
                 self._changed.notify()
 
     def _grant(self) -> None:
@@ -165,7 +165,7 @@ class ModelPool:
         self._giving_way = []
         for model in loaded:
             self._shares[model].must_give_up = False
-            if self._seconds_left(model) <= 0:
+            if self.seconds_left(model) <= 0:
                 return self._take_out(model, "it is idle")
 
         held_up = [model for model in loaded if self._shares[model].lacking_bytes]
@@ -202,22 +202,21 @@ class ModelPool:
         engines = [model.engine]
         model.engine = None
         model.state = ModelState.UNLOADED
-        self._dismissed.discard(model)
+        self._kept_seconds.pop(model, None)
         return functools.partial(self._unload, model, engines, reason)
 
-    def _seconds_left(self, model: ServedModel) -> float:
+    def seconds_left(self, model: ServedModel) -> float:
         """How long a loaded model may stay, if no request comes."""
         if model.requests:
             return math.inf
-        if model in self._dismissed:
-            return 0
-        return math.inf if self.idle_seconds is None else model.last_used + self.idle_seconds - time.monotonic()
+        seconds = self._kept_seconds.get(model, self.idle_seconds)
+        return math.inf if seconds is None else model.last_used + seconds - time.monotonic()
 
     def _seconds_to_sleep(self) -> float:
         loaded = [model for model in self.models if model.engine]
         if self._waiting or (len(loaded) > 1 and any(model.requests for model in loaded)):
             return POLL_SECONDS
-        return min([threading.TIMEOUT_MAX, *map(self._seconds_left, loaded)])
+        return min([threading.TIMEOUT_MAX, *map(self.seconds_left, loaded)])
 
     # Doing it, without the lock.
 

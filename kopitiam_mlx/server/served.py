@@ -12,7 +12,7 @@ from ..support.text import printable
 from .failures import Refusal, log
 
 _UNKNOWN = "no model has that name"
-_DEFAULT_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out.
+DEFAULT_TAG = ":latest"  # Ollama's clients add it to a name, or leave it out.
 
 
 class ModelState(enum.StrEnum):
@@ -91,4 +91,4 @@ def choices(models: Sequence[ServedModel]) -> str:
 
 
 def _plain(name: str) -> str:
-    return name.lower().removesuffix(_DEFAULT_TAG)
+    return name.lower().removesuffix(DEFAULT_TAG)

@@ -34,7 +34,7 @@ class StreamFields(Struct):
 async def stream(exchange: Exchange, answer: ApiAnswer, send: Send) -> int:
     """Send the whole response as a stream. Return the status to log, since the client always gets 200."""
     ping_seconds = checked(exchange.body, StreamFields).ping_seconds
-    headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+    headers = [(b"content-type", answer.stream_type), (b"cache-control", b"no-cache")]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
     try:
         await _send_events(exchange, answer, send, ping_seconds)
@@ -92,8 +92,8 @@ async def _event_batches(exchange: Exchange, answer: ApiAnswer, longest_sleep: f
 
 
 def _events(answer: ApiAnswer, new_pieces: list[list[Piece]], is_done: bool) -> bytes:
-    """The events for each reply's new pieces, and then the closing if there will be no more."""
-    events: list[bytes] = []
+    """The events for any progress and for each reply's new pieces, and then the closing if there will be no more."""
+    events = list(answer.progress())
     for index, pieces in enumerate(new_pieces):
         for piece in pieces:
             events += answer.piece(index, piece)

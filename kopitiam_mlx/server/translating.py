@@ -1,7 +1,7 @@
 """What the APIs share in translating a request's body to the engine's request."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -56,7 +56,6 @@ UNSUPPORTED: HarmlessValues = {
     "grammar_lazy": (False,),
     "post_sampling_probs": (False,),
     "return_tokens": (False,),
-    "return_progress": (False,),
     "reasoning_control": (False,),
     "background": (False,),
     "suffix": ("",),
@@ -77,8 +76,14 @@ UNSUPPORTED: HarmlessValues = {
     "reasoning_format": ("auto", "deepseek"),
     "truncation": ("disabled",),
 }
-# The same, for the APIs whose answer has one choice and no log-probabilities.
-ONE_PLAIN_CHOICE: HarmlessValues = {"n": (1,), "n_cmpl": (1,), "n_probs": (0,), "top_logprobs": (0,)}
+# The same, for the APIs whose answer has one choice and no log-probabilities or progress.
+ONE_PLAIN_CHOICE: HarmlessValues = {
+    "n": (1,),
+    "n_cmpl": (1,),
+    "n_probs": (0,),
+    "top_logprobs": (0,),
+    "return_progress": (False,),
+}
 # Only an API's translation sets these options, because their meaning in a body differs from the engine's.
 _NEVER_FROM_BODY = ("top_logprobs", "prompt_logprobs")
 
@@ -109,12 +114,15 @@ def format_options(response_format: ResponseFormat | None) -> dict[str, Any]:
     return {"json_schema": {"type": "object"}}
 
 
-def options_of(exchange: Exchange, translated: Mapping[str, Any], also_unsupported: HarmlessValues) -> Options:
+def options_of(
+    exchange: Exchange, translated: Mapping[str, Any], also_unsupported: HarmlessValues, obeyed: Collection[str] = ()
+) -> Options:
     """A request's options. The body's fields override the server's defaults, and `translated` overrides both.
 
-    `translated` has the options that this API calls by other names.
+    `translated` has the options that this API calls by other names, and `obeyed` the fields that only it supports.
     """
-    refuse_unsupported(exchange, {**UNSUPPORTED, **also_unsupported})
+    unsupported = {**UNSUPPORTED, **also_unsupported}
+    refuse_unsupported(exchange, {name: unsupported[name] for name in unsupported if name not in obeyed})
     from_body = {name: value for name, value in exchange.body.items() if name not in _NEVER_FROM_BODY}
     from_body["logit_bias"] = _biases_by_id(from_body.get("logit_bias"), exchange.engine.preparer.codec)
     if from_body.get("seed") == _RANDOM_SEED:

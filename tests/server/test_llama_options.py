@@ -98,7 +98,7 @@ def test_each_shape_of_a_prompt_is_taken(counting, prompt, given):
     ("path", "option"),
     [
         (CHAT, {"adapters": "folder"}),
-        (CHAT, {"return_progress": True}),
+        (MESSAGES, {"return_progress": True}),
         (CHAT, {"return_tokens": True}),
         (CHAT, {"response_fields": ["content"]}),
         (CHAT, {"reasoning_control": True}),

@@ -29,14 +29,18 @@ _KNOWN_ENDINGS = """
     <|calls|> <|flush|> <end_of_turn> <end_of_utterance> <turn|> <|tool_response> <eos> </s> <EOT> _<EOT> [EOT] [EOS]
     [e~[ <\uff5cend\u2581of\u2581sentence\uff5c>
 """
-# The token with each of these roles ends a reply too. If the file names none, it is the first spelling that exists.
-_SPELLINGS_BY_ENDING_ROLE: dict[str, tuple[str, ...]] = {
-    "eot": (),
-    "eom": (),
-    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
-    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
-    "fim_sep": ("<|file_sep|>",),
+_ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # The token with each of these ends a reply too.
+_DEEPSEEK = "<\uff5cfim\u2581%s\uff5c>"
+# If the file names no token for a role, it is the first of these spellings that exists.
+_SPELLINGS_BY_ROLE = {
+    "fim_pre": f"<|fim_prefix|> <fim-prefix> <fim_prefix> {_DEEPSEEK % 'begin'} <PRE> {SPACE}<PRE> <|code_prefix|>",
+    "fim_suf": f"<|fim_suffix|> <fim-suffix> <fim_suffix> {_DEEPSEEK % 'hole'} <SUF> {SPACE}<SUF> <|code_suffix|>",
+    "fim_mid": f"<|fim_middle|> <fim-middle> <fim_middle> {_DEEPSEEK % 'end'} <MID> {SPACE}<MID> <|code_middle|>",
+    "fim_pad": "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]",
+    "fim_rep": "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>",
+    "fim_sep": "<|file_sep|>",
 }
+_OLDER_ROLE_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 # These separate gpt-oss's reasoning from its answer, so they must appear in a reply's text.
 _HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
 
@@ -94,6 +98,12 @@ class Vocabulary:
         token_id = self.get(f"{role}_token_id", int, -1 if default_id is None else default_id)
         return self.tokens[token_id] if 0 <= token_id < len(self.tokens) else None
 
+    def id_for(self, role: str) -> int | None:
+        """The id of the token with a role, such as `fim_pre`, whether the file names it or only its spelling tells."""
+        named = self.token_for(role) or self.token_for(_OLDER_ROLE_NAMES.get(role, role))
+        spellings = [named] if named else _SPELLINGS_BY_ROLE.get(role, "").split()
+        return next((self.ids[spelling] for spelling in spellings if spelling in self.ids), None)
+
     def bytes_of(self, token: int) -> bytes:
         """The bytes that a token stands for, which may be only a part of a character."""
         spelling = self.tokens[token]
@@ -123,13 +133,11 @@ class Vocabulary:
         """The endings that the file names, and those that are guessed from their spelling."""
         named = set()
         guessed = self.ids.keys() & _KNOWN_ENDINGS.split()
-        for role, spellings in _SPELLINGS_BY_ENDING_ROLE.items():
-            token = self.token_for(role)
-            present = [spelling for spelling in spellings if spelling in self.ids]
-            if token:
+        for role in _ENDING_ROLES:
+            if token := self.token_for(role):
                 named.add(token)
-            elif present:
-                guessed.add(present[0])
+            elif (token_id := self.id_for(role)) is not None:
+                guessed.add(self.tokens[token_id])
         return named, guessed
 
 
