@@ -1,7 +1,6 @@
 """Serve models through OpenAI's, Anthropic's and Ollama's APIs."""
 
 import argparse
-import logging
 import os
 import signal
 import socket
@@ -71,29 +70,22 @@ def run(arguments: argparse.Namespace) -> int:
     for module in ("mlx_lm", "starlette", "uvicorn", "llguidance"):
         require_extra(module, "llm", "serving a model")
     from ..server.app import listen
-    from ..server.failures import log
+    from ..server.failures import log, logging_to
     from ..server.pool import ModelPool
     from .served_models import CommandLoader, served_models
 
     access = _access(arguments)
     raise_open_file_limit()
-    with listen(arguments.host, arguments.port) as listener:
-        handler = logging.StreamHandler(sys.stderr)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-        log.addHandler(handler)
-        log.setLevel(logging.INFO)
-        try:
-            models = served_models(arguments)
-            loader = CommandLoader(arguments, models)
-            loader.survey_all()
-            if len(models) > 1:
-                budget = byte_size(loader.memory.total)
-                log.info(f"Models are loaded on first use, and share a budget of {budget}. They are:")
-                for model in models:
-                    log.info("  %s", printable(model.name))
-            _serve(ModelPool(models, loader, arguments.idle_unload), listener, access, arguments)
-        finally:
-            log.removeHandler(handler)
+    with listen(arguments.host, arguments.port) as listener, logging_to(sys.stderr):
+        models = served_models(arguments)
+        loader = CommandLoader(arguments, models)
+        loader.survey_all()
+        if len(models) > 1:
+            budget = byte_size(loader.memory.total)
+            log.info(f"Models are loaded on first use, and share a budget of {budget}. They are:")
+            for model in models:
+                log.info("  %s", printable(model.name))
+        _serve(ModelPool(models, loader, arguments.idle_unload), listener, access, arguments)
     return 0
 
 
