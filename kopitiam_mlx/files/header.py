@@ -63,12 +63,12 @@ class LazyArray:
     file: DataFile
     start: int
     stop: int
-    count: int
+    count: int  # Any later items in the file are left out.
 
     def read(self) -> list[Any]:
         """Parse the array's items from the file."""
         data = self.file.read(self.start, self.stop - self.start).tobytes()
-        return _HeaderParser(self.file, data).array_items()
+        return _HeaderParser(self.file, data).array_items()[: self.count]
 
 
 @dataclass(frozen=True)

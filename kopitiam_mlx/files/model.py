@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from .companions import Role
 from .datafile import DataFile
 from .header import Header, LazyArray, Tensor, read_header
 from .naming import locate
+from .ollama_layouts import in_llama_cpp_layout
 from .shards import shard_names
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class ModelFile:
     name: str  # as the user wrote it
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
+    towers: dict[str, Tensor] = field(default_factory=dict)  # for images or audio, which Ollama embeds in the file
 
     @property
     def architecture(self) -> str:
@@ -60,6 +62,14 @@ class ModelFile:
             found = "list" if isinstance(value, LazyArray) else type(value).__name__
             raise self.error(f"{key} should be of type {kind.__name__}, not {found}")
         return value
+
+    def has_token(self, token: str) -> bool:
+        """Whether the vocabulary has this token. Its bytes are searched, since parsing it would slow the start."""
+        tokens = self.metadata.get("tokenizer.ggml.tokens")
+        if not isinstance(tokens, LazyArray):
+            return False
+        entry = len(token.encode()).to_bytes(8, "little") + token.encode()
+        return entry in tokens.file.read(tokens.start, tokens.stop - tokens.start).tobytes()
 
     @contextlib.contextmanager
     def held_open(self) -> Iterator[None]:
@@ -155,7 +165,7 @@ def open_model(path: ModelPath, role: Role = Role.MODEL, with_projector: bool = 
     header = read_header(file)
     model = ModelFile(name, header.metadata, header.tensors)
     count = model.get("split.count", int, 1)
-    return model if count <= 1 else _joined(model, _shard_headers(file, count))
+    return in_llama_cpp_layout(model if count <= 1 else _joined(model, _shard_headers(file, count)))
 
 
 def _shard_paths(file: DataFile, count: int) -> list[str]:

@@ -1,5 +1,6 @@
 """Reading Ollama's folder, in which a manifest for each name lists the blobs that make up its model."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator
@@ -13,7 +14,10 @@ MAX_MANIFEST_BYTES = 1 << 20
 MODEL_LAYER = "application/vnd.ollama.image.model"
 PROJECTOR_LAYER = "application/vnd.ollama.image.projector"
 DRAFT_LAYER = "application/vnd.ollama.image.draft"
+TEMPLATE_LAYER = "application/vnd.ollama.image.template"
+CONFIG = "application/vnd.docker.container.image.v1+json"
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
+_RENDERER = re.compile(r'"renderer"\s*:\s*"[^"]')
 _DEFAULT_HOST = "registry.ollama.ai/"
 _DEFAULT_NAMESPACE = "library/"
 
@@ -25,6 +29,7 @@ class _Layer(msgspec.Struct, rename="camel"):
 
 class _ManifestFile(msgspec.Struct):
     layers: list[_Layer]
+    config: _Layer | None = None
 
 
 class Manifest(NamedTuple):
@@ -47,11 +52,11 @@ def manifests_in(store: Path) -> Iterator[Manifest]:
         try:
             if not path.is_file() or path.stat().st_size > MAX_MANIFEST_BYTES:
                 continue
-            layers = msgspec.json.decode(path.read_bytes(), type=_ManifestFile).layers
+            listed = msgspec.json.decode(path.read_bytes(), type=_ManifestFile)
         except (OSError, msgspec.DecodeError, RecursionError):
             continue
         blobs: dict[str, Path] = {}
-        for layer in layers:
+        for layer in filter(None, [*listed.layers, listed.config]):
             if digest := _DIGEST.fullmatch(layer.digest):
                 blobs.setdefault(layer.media_type, store / "blobs" / f"sha256-{digest[1]}")
         repository = path.parent.relative_to(root).as_posix()
@@ -69,3 +74,20 @@ def blobs_beside(model: Path, media_type: str) -> list[Path]:
     manifests = manifests_in(model.parents[1])
     found = [manifest.blobs.get(media_type) for manifest in manifests if manifest.blobs.get(MODEL_LAYER) == model]
     return [blob for blob in dict.fromkeys(found) if blob and blob.is_file()]
+
+
+def go_template_of(model: Path) -> str:
+    """The template with which Ollama writes a model's prompts. It is empty if no manifest gives one."""
+    return _text_beside(model, TEMPLATE_LAYER)
+
+
+def has_renderer(model: Path) -> bool:
+    """Whether Ollama writes a model's prompts with code of its own, in place of a template."""
+    return bool(_RENDERER.search(_text_beside(model, CONFIG)))
+
+
+def _text_beside(model: Path, media_type: str) -> str:
+    for blob in blobs_beside(model, media_type) if is_blob(model) else []:
+        with contextlib.suppress(OSError), blob.open("rb") as stream:
+            return stream.read(MAX_MANIFEST_BYTES).decode(errors="replace")
+    return ""

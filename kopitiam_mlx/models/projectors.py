@@ -26,6 +26,8 @@ def chosen_projector(
         return ProjectorChoice(refusal="it was loaded with --no-mmproj, or mmproj=False")
     is_named = mmproj is not True
     candidates = beside(file.path, Role.PROJECTOR) if mmproj is True else [mmproj]
+    if file.towers and not is_named:
+        candidates = [*candidates, file.path]
     refusal = ""
     for path in candidates:
         from ..vision.projector import open_projector  # Most models have no candidate, and start sooner without it.

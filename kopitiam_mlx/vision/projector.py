@@ -8,8 +8,8 @@ import numpy as np
 from ..backends.base import Backend
 from ..errors import InputError
 from ..files.companions import Role
-from ..files.header import LazyArray
 from ..files.model import ModelFile, ModelPath, open_model
+from ..files.ollama_towers import embedded_projector
 from ..runner.encoder import Sliced
 from . import pictures
 from .encoding import TowerRunner
@@ -26,6 +26,8 @@ def open_projector(
     if image_tokens is not None and (type(image_tokens) is not int or image_tokens < 1):
         raise InputError(f"image_tokens must be a positive whole number, not {image_tokens!r}")
     file = open_model(path, Role.PROJECTOR)
+    if file.towers:
+        file = embedded_projector(file)
     kind = _kind_of(file)
     reader = TowerReader(file)
     family = FAMILIES[kind](reader, text_model, image_tokens)
@@ -62,18 +64,9 @@ def _mismatch(family: VisionFamily, reader: TowerReader, text_model: ModelFile) 
     deepstack_layers = text_model.get(f"{architecture}.n_deepstack_layers", int, 0)
     if len(family.tower.deepstack) != deepstack_layers:
         return f"it has {len(family.tower.deepstack)} deepstack features, and the model takes {deepstack_layers}"
-    if not _has_token(text_model, family.opening):  # SmolVLM's text model differs from SmolLM2 in nothing else.
+    if not text_model.has_token(family.opening):  # SmolVLM's text model differs from SmolLM2 in nothing else.
         return f"the model's vocabulary has no {family.opening}"
     return None
-
-
-def _has_token(model: ModelFile, token: str) -> bool:
-    """Search the vocabulary's bytes, since parsing it would slow the start."""
-    tokens = model.metadata.get("tokenizer.ggml.tokens")
-    if not isinstance(tokens, LazyArray):
-        return False
-    entry = len(token.encode()).to_bytes(8, "little") + token.encode()
-    return entry in tokens.file.read(tokens.start, tokens.stop - tokens.start).tobytes()
 
 
 class _OpenedProjector:

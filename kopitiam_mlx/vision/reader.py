@@ -99,6 +99,17 @@ class TowerReader:
         tensor = self._tensor(f"v.patch_embd.weight{suffix}", (self.width, 3, self.patch, self.patch))
         return self._product(tensor, f"v.patch_embd.bias{suffix}", is_transposed=False)
 
+    def two_frame_kernel(self) -> Operation:
+        """The same for a convolution over two frames, both of which a still picture is. Ollama keeps it whole."""
+        if self.has("v.patch_embd.weight.1"):
+            first_frame = self.patch_kernel()
+            second_frame = self.patch_kernel(".1")
+            return lambda pixels: first_frame(pixels) + second_frame(pixels)
+        tensor = self._tensor("v.patch_embd.weight", (self.width * 3, 2, self.patch, self.patch))
+        by_row = replace(tensor, shape=(self.width, 3 * 2 * self.patch**2))
+        product = self._product(by_row, "v.patch_embd.bias", is_transposed=False)
+        return lambda pixels: product(mx.concatenate([pixels.reshape(3, -1)] * 2, axis=1).flatten())
+
     def layer_norm(self, stem: str, size: int, epsilon: float | None = None) -> Operation:
         """LayerNorm on the last axis, which is RMSNorm of the differences from their mean, and a bias."""
         weight = self.vector(f"{stem}.weight", size)

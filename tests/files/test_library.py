@@ -1,6 +1,5 @@
 """The models that other programs have put on this machine, and their names."""
 
-import hashlib
 import json
 import shutil
 import struct
@@ -15,6 +14,7 @@ from kopitiam_mlx.support import capacity
 
 from ..helpers import raw_gguf
 from ..helpers.builders import random_block
+from ..helpers.ollama_blobs import put_in_ollama
 from ..helpers.oracle import oracle
 from ..helpers.sharded_files import write_shards
 
@@ -26,16 +26,8 @@ def put(path, model="llama"):
     return shutil.copy(oracle(model).path, path)
 
 
-def put_in_ollama(store, name, **models):
-    """Each keyword is a kind of layer, and names the oracle that stands for its blob."""
-    layers = []
-    for kind, model in models.items():
-        digest = hashlib.sha256(model.encode()).hexdigest()
-        put(store / "blobs" / f"sha256-{digest}", model)
-        layers.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}", "size": 1})
-    manifest = store / "manifests" / name
-    manifest.parent.mkdir(parents=True, exist_ok=True)
-    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": layers}))
+def bytes_of(model):
+    return oracle(model).path.read_bytes()
 
 
 @pytest.fixture
@@ -52,8 +44,13 @@ def home(tmp_path, monkeypatch):
     put(snapshot / "mmproj-Tiny-F16.gguf")
     put(home / ".cache/llama.cpp/acme_Old-GGUF_old.gguf", "phi3")
     put(home / ".lmstudio/models/studio/Gemma-GGUF/model.gguf", "gemma3")
-    put_in_ollama(home / ".ollama/models", "registry.ollama.ai/library/liquid/latest", model="lfm2", projector="llama")
-    put_in_ollama(home / ".ollama/models", "hf.co/acme/Other/Q4_0", model="qwen2")
+    put_in_ollama(
+        home / ".ollama/models",
+        "registry.ollama.ai/library/liquid/latest",
+        model=bytes_of("lfm2"),
+        projector=bytes_of("llama"),
+    )
+    put_in_ollama(home / ".ollama/models", "hf.co/acme/Other/Q4_0", model=bytes_of("qwen2"))
     return home
 
 

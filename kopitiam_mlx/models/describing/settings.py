@@ -49,7 +49,7 @@ class Settings:
 
     def is_list(self, key: str) -> bool:
         """Whether the file has a list of values for this setting, such as one for each layer."""
-        return isinstance(self.file.metadata.get(self._prefix + key), LazyArray)
+        return isinstance(self.file.metadata.get(self._prefix + key), LazyArray | list)
 
     def get(self, key: str, kind: type[T], default: T | None = None, *, layer: int | None = None) -> T:
         """A setting, which is required unless it has a default. With `layer`, the file may have one for each layer."""
@@ -57,7 +57,8 @@ class Settings:
         if layer is None or not self.is_list(key):
             return self.file.get(self._prefix + key, kind, default)
         values = self.file.metadata[self._prefix + key]
-        value = values.read()[layer] if layer < values.count <= MAX_TENSORS else None
+        count = values.count if isinstance(values, LazyArray) else len(values)
+        value = self.file.get(self._prefix + key, list)[layer] if layer < count <= MAX_TENSORS else None
         if not isinstance(value, int):
             raise self.file.error(f"{self._prefix}{key} has no whole number for layer {layer}")
         return kind(value)  # type: ignore[call-arg]

@@ -12,7 +12,7 @@ from ..describing.reader import PLACEHOLDER_SIZE, Definition, Reader
 from ..describing.rope import temperature_alone
 
 _DEFAULT_CHUNK = 8192
-_MAVERICK_EXPERTS = 128  # Maverick has no norms of Q and K. No setting says so, so we know it by its experts.
+_MAVERICK_EXPERTS = 128  # Maverick has no norms of Q and K. Only Ollama's files say so, so we go by its experts.
 
 
 def llama4(model: Reader) -> Definition:
@@ -26,7 +26,7 @@ def llama4(model: Reader) -> Definition:
     if is_chunked:
         temperature = temperature_alone(Temperature(temperature_scale, temperature_length, shift=1), model.head_size)
     head_norm = None
-    if model.get("expert_count", int, 0) != _MAVERICK_EXPERTS:
+    if model.get("use_qk_norm", bool, default=model.get("expert_count", int, 0) != _MAVERICK_EXPERTS):
         head_norm = Norm(np.ones(model.head_size, np.float32), model.epsilon)
 
     model.ends()

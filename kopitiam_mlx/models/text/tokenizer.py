@@ -10,6 +10,7 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from ...files.model import ModelFile
+from .ollama_templates import with_chat_template
 from .splitting import SPLITTINGS, Splitting
 from .vocabulary import BYTE_LEVEL_BPE, GEMMA4_BPE, SENTENCEPIECE, SPACE, Vocabulary
 
@@ -37,6 +38,7 @@ class FileTokenizer:
 
 def build_tokenizer(file: ModelFile, embedding_rows: int | None = None) -> FileTokenizer:
     """The file's tokenizer. With `embedding_rows`, a vocabulary of any other size is refused."""
+    file = with_chat_template(file)
     vocabulary = Vocabulary(file)
     if embedding_rows not in (None, len(vocabulary.tokens)):
         raise file.error(

@@ -52,9 +52,7 @@ class Qwen3Vision(VisionFamily):
 def _tower(reader: TowerReader) -> Tower:
     merge = reader.size("spatial_merge_size", default=2)
     square_width = merge * merge * reader.width
-    # A video's frames go in pairs, and a still picture is both of them.
-    first_frame = reader.patch_kernel()
-    second_frame = reader.patch_kernel(".1")
+    kernel = reader.two_frame_kernel()
     side = max(reader.size("image_size") // reader.patch, 1)
     table = reader.table("v.position_embd.weight", (side * side, reader.width), slice(0, side * side))
     transformer = read_transformer(reader, reader.layer_norm, AxialRope(10_000.0, columns_first=False, sections=1))
@@ -76,7 +74,7 @@ def _tower(reader: TowerReader) -> Tower:
         patch=reader.patch,
         merge=merge,
         positions=lambda places: _interpolated(table().reshape(side, side, -1), places),
-        embed=lambda pixels, position: first_frame(pixels) + second_frame(pixels) + position,
+        embed=lambda pixels, position: kernel(pixels) + position,
         transformer=transformer,
         project=lambda square: final_mlp(final_norm(square).flatten()),
         deepstack={index: deepstack_merger(stem) for index, stem in stems.items() if reader.has(f"{stem}.fc1.weight")},
