@@ -23,7 +23,7 @@ test-peer: llama-cpp-source $(VENV)/with-llama-cpp $(VENV)/with-oracles
 	$(BIN)/pytest -q -m peer $(ARGS)
 
 # Remakes tests/data/oracle with transformers and llama.cpp's converter. Installs torch.
-oracles: llama-cpp-source $(VENV)/with-oracles
+oracles: llama-cpp-source $(VENV)/with-oracles $(VENV)/with-llama-cpp
 	$(BIN)/python -m tests.helpers.remake_oracle $(ARGS)
 
 # The same for tests/data/drafters, whose logits are llama.cpp's.
