@@ -15,7 +15,7 @@ from kopitiam_mlx.models.text.tokenizer import build_tokenizer
 from ..helpers.builders import worst_error
 from ..helpers.ollama_blobs import LAYOUTS, TOWERS, blob_contents, put_in_ollama, seeing_blob_contents
 from ..helpers.oracle import ORACLE_LOGITS, oracle
-from ..helpers.oracle_recipes import RECIPES
+from ..helpers.oracle_recipes import RECIPES, VOCABULARY
 from ..helpers.rewriting import contents_of
 from ..helpers.seeing import message
 from ..helpers.vision_oracle import encoded, vision_oracle
@@ -115,11 +115,23 @@ def test_llama3s_splitting_is_known_by_its_vocabulary(blob):
     assert open_model(contents.write(blob)).metadata["tokenizer.ggml.pre"] == "llama-bpe"
 
 
+def test_each_listed_ending_ends_a_reply(blob):
+    contents = blob_contents("deepseek2.glm")
+    contents.metadata["tokenizer.ggml.eos_token_ids"] = [7, 9, VOCABULARY]
+    assert build_tokenizer(open_model(contents.write(blob))).eos_token_ids == {7, 9, VOCABULARY - 1}
+
+
 def gemma_tokenizer(blob, name, tokens):
     contents = blob_contents(name)
     contents.metadata["tokenizer.ggml.model"] = "llama"
     contents.metadata["tokenizer.ggml.tokens"][300 : 300 + len(tokens)] = tokens
     return build_tokenizer(open_model(contents.write(blob)))
+
+
+def test_gemma3s_text_gets_no_space_before_it_and_its_markers_are_whole(blob):
+    tokenizer = gemma_tokenizer(blob, "gemma3", ["\u2581", "<start_of_image>"])
+    ids = tokenizer.backend_tokenizer.encode("a<start_of_image>", add_special_tokens=False).ids
+    assert ids == [tokenizer.vocabulary.ids["a"], 301]
 
 
 def test_gemma4s_tokenizer_is_its_own_kind(blob):

@@ -43,6 +43,8 @@ _SPELLINGS_BY_ROLE = {
 _OLDER_ROLE_NAMES = {"fim_pre": "prefix", "fim_suf": "suffix", "fim_mid": "middle"}
 # These separate gpt-oss's reasoning from its answer, so they must appear in a reply's text.
 _HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+# Ollama's files call these normal tokens, which would split each into several.
+_GEMMA_MARKERS = ("<start_of_turn>", "<start_of_image>", "<end_of_image>")
 
 
 def checked_tokenizer_model(file: ModelFile) -> str:
@@ -74,6 +76,10 @@ class Vocabulary:
         for index, spelling in enumerate(spellings):
             if not spelling:
                 self.kinds[index] = TokenType.UNUSED
+
+        for token in self.ids.keys() & _GEMMA_MARKERS:
+            if self.kinds[self.ids[token]] == TokenType.NORMAL:
+                self.kinds[self.ids[token]] = TokenType.CONTROL
 
         named_endings, guessed_endings = self._possible_endings()
         corrections = _corrected_kinds(guessed_endings)
@@ -131,7 +137,8 @@ class Vocabulary:
 
     def _possible_endings(self) -> tuple[set[str], set[str]]:
         """The endings that the file names, and those that are guessed from their spelling."""
-        named = set()
+        listed = self.get_list("eos_token_ids", int, [])  # Only Ollama's files have these.
+        named = {self.tokens[token_id] for token_id in listed if 0 <= token_id < len(self.tokens)}
         guessed = self.ids.keys() & _KNOWN_ENDINGS.split()
         for role in _ENDING_ROLES:
             if token := self.token_for(role):
