@@ -97,7 +97,9 @@ class CommandLoader(ModelLoader):
 
     def survey_all(self) -> None:
         """Note what the header of each of several models tells."""
-        for model in self._models if self._is_shared else ():
+        if not self._is_shared:
+            return
+        for model in self._models:
             try:
                 self.loading_bytes(model)
             except (KopitiamError, OSError) as error:

@@ -73,7 +73,8 @@ class SharingScheduler(Scheduler):
     def is_held_up(self) -> bool:
         """A job that is growing waits with its cache, since preempting it would have it prefill everything again."""
         share = self._share
-        must_give_up, share.must_give_up = share.must_give_up, False
+        must_give_up = share.must_give_up
+        share.must_give_up = False
         job = self._job_that_needs_memory()
         if job is None:
             share.wanted_bytes = 0
