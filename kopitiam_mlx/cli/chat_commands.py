@@ -123,7 +123,9 @@ def _load(conversation: Conversation, name: str) -> None:
     path = typed_path(name)
     saved = load_chat(path)
     try:
-        conversation.engine.preparer.images.marked(saved.chat)
+        chat = conversation.engine.chat_request(saved.messages).prompt
+        assert isinstance(chat, Chat)
+        conversation.engine.preparer.count(chat)  # What the model can't take is refused now, and not at each turn.
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     conversation.replace(saved.messages)

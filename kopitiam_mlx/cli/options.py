@@ -86,7 +86,8 @@ def settle_model(arguments: argparse.Namespace) -> None:
     if "named_models" not in arguments:
         return
     if arguments.named_models and "text" in arguments and arguments.text is None:
-        arguments.text, arguments.model = arguments.model, None
+        arguments.text = arguments.model
+        arguments.model = None
     names = [name for name in (arguments.model, *(arguments.named_models or ())) if name is not None]
     if len(names) != 1:
         raise InputError(f"{arguments.command} takes one MODEL, and got {len(names) or 'none'}; give {MODEL_HELP}")

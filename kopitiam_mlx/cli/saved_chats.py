@@ -26,7 +26,6 @@ class SavedChat(NamedTuple):
     """What a file holds."""
 
     messages: list[PlainMessage]
-    chat: Chat
     unused_fields: list[str]  # such as a request's `tools`, which the model won't see
 
 
@@ -82,4 +81,4 @@ def load_chat(path: Path) -> SavedChat:
     unused |= {
         name for own in messages for name, value in own.items() if value and name not in Message.__struct_fields__
     }
-    return SavedChat(messages, chat, sorted(unused))
+    return SavedChat(messages, sorted(unused))

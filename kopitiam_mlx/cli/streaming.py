@@ -1,5 +1,6 @@
 """Printing a reply as it comes, and then the line that sums it up."""
 
+import shutil
 import sys
 import textwrap
 from typing import TYPE_CHECKING
@@ -16,7 +17,14 @@ _UNBROKEN_SPACE = "\0"
 
 def note(text: str) -> None:
     """Tell the user, in brackets on standard error, what a chat has done."""
-    print(f"[{printable(text)}]", file=sys.stderr)
+    line = f"[{printable(text)}]"
+    if sys.stderr.isatty():
+        line = _wrapped(line, shutil.get_terminal_size().columns)
+    print(line, file=sys.stderr)
+
+
+def _wrapped(line: str, width: int) -> str:
+    return textwrap.fill(line, width, subsequent_indent=" ", break_long_words=False, break_on_hyphens=False)
 
 
 def stream(reply: "Reply", context: int, is_markdown: bool = True) -> None:
@@ -74,5 +82,5 @@ def _print_summary(clauses: list[str]) -> None:
 
     console = Console(stderr=True)
     line = "; ".join(clause.replace(" ", _UNBROKEN_SPACE) for clause in clauses)
-    wrapped = textwrap.fill(f"[{line}]", console.width, subsequent_indent=" ")
+    wrapped = _wrapped(f"[{line}]", console.width)
     console.out(wrapped.replace(_UNBROKEN_SPACE, " "), style="dim", highlight=False)

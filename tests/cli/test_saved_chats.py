@@ -45,6 +45,13 @@ def test_reasoning_is_saved_and_a_chat_that_the_model_cannot_take_changes_nothin
     assert json.loads((tmp_path / "c.json").read_bytes()) == {"messages": [*HELLO, answer]}
 
 
+def test_a_saved_chat_can_name_no_file_for_an_image(cli, tmp_path):
+    (tmp_path / "a.png").write_bytes(picture(0))
+    part = {"type": "image_url", "image_url": {"url": (tmp_path / "a.png").as_uri()}}
+    (tmp_path / "c.json").write_text(json.dumps([{"role": "user", "content": [part]}]))
+    assert "c.json: an image must be inline" in cli("chat", SEEING, piped=f"/load {tmp_path}/c.json".encode())[2]
+
+
 def test_a_file_is_private_and_is_replaced_only_on_request(tmp_path):
     path = tmp_path / "c.json"
     path.write_text("mine")

@@ -26,6 +26,11 @@ def test_progress_is_described(state, line):
     assert progress.described(state, 6) == line
 
 
+def test_the_time_left_leaves_out_an_images_encoding():
+    encoded = PrefillProgress(1000, 0, 0, 50)
+    assert progress.described(PrefillProgress(1000, 0, 250, 51), 51, encoded).endswith("about 3 s left")
+
+
 @pytest.mark.parametrize(("quiet_seconds", "is_shown"), [(0, True), (1000, False)])
 def test_only_a_long_prefill_is_shown(monkeypatch, capsys, quiet_seconds, is_shown):
     monkeypatch.setattr(progress, "QUIET_SECONDS", quiet_seconds)

@@ -57,8 +57,9 @@ class ReplyDisplay:
         self._final_rows += self._dimmed(self._stream.feed(text))
 
     def _dimmed(self, rows: list[Text]) -> list[Text]:
-        for row in rows if self._is_reasoning else ():
-            row.stylize("dim")
+        if self._is_reasoning:
+            for row in rows:
+                row.stylize("dim")
         return rows
 
     def _draw(self, open_rows: list[Text]) -> None:
@@ -75,6 +76,7 @@ def show(reply: "Reply") -> None:
     display = ReplyDisplay(live)
     drawn = 0
     with _interrupt_deferred(reply), _without_echo(), live:
+        live.console.show_cursor()  # Ctrl-Z or a kill would leave the shell without one.
         is_done = False
         while not is_done:
             is_done = reply.is_done

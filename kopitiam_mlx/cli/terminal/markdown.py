@@ -23,6 +23,7 @@ _LONGEST_OPEN_PROSE = 600  # characters. The start of a longer line is laid out 
 _LONGEST_CODE = 2000
 _LEAST_COLUMN_WIDTH = 8
 _TAB = 4
+_HEADING_STYLES = {"# ": "bold underline"}  # The other levels are bold.
 _FENCE = re.compile(r" *(?:(?:[-*+]|\d{1,9}[.)]) +)?(?P<marker>`{3,}(?!.*`)|~{3,}) *(?P<language>[\w+#-]*)")
 _RULE = re.compile(r" {0,3}([-*_])(?: *\1){2,} *")
 _LEAD = re.compile(
@@ -109,7 +110,8 @@ class MarkdownStream:
 
     def _rows_of_long_start(self) -> list[Text]:
         if self._fence:
-            start, self._open = self._open[:-1], self._open[-1]
+            start = self._open[:-1]
+            self._open = self._open[-1]  # An empty rest would become a blank row.
             return [self._fence.highlighter.coloured(start, is_whole=True)]
         cut = _place_to_cut(self._open)
         prose = self._prose(self._open[:cut])
@@ -150,7 +152,7 @@ def _parsed(line: str, width: int) -> _Prose:
     marker = "• " if lead["bullet"] else lead["number"] or ""
     if len(start + marker) > width // 2:
         return _Prose("", "", "", styled(line))
-    style = "bold underline" if lead["heading"] == "# " else "bold" if lead["heading"] else ""
+    style = _HEADING_STYLES.get(lead["heading"], "bold") if lead["heading"] else ""
     return _Prose(start + marker, start + " " * len(marker), style, styled(line[lead.end() :]))
 
 

@@ -30,21 +30,32 @@ def _draw(updates: Iterable["PrefillProgress | None"], start: float) -> None:
     with Progress(
         *columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
     ) as bar:
+        bar.console.show_cursor()  # Ctrl-Z or a kill would leave the shell without one.
         task = bar.add_task("")
+        since = None
+        was_encoding = False
         for progress in updates:
             if progress:
                 bar.update(task, completed=progress.done - progress.cached, total=progress.total - progress.cached)
-            bar.update(task, description=described(progress, time.monotonic() - start), refresh=True)
+                since = progress if was_encoding else since
+                was_encoding = progress.is_encoding_image
+            bar.update(task, description=described(progress, time.monotonic() - start, since), refresh=True)
 
 
-def described(progress: "PrefillProgress | None", seconds: float) -> str:
-    """Such as "prefill: 1,024 of 4,096 tokens, 5 s, about 15 s left". Cached tokens aren't counted."""
+def described(progress: "PrefillProgress | None", seconds: float, since: "PrefillProgress | None" = None) -> str:
+    """Such as "prefill: 1,024 of 4,096 tokens, 5 s, about 15 s left". Cached tokens aren't counted.
+
+    The time left follows the rate `since` the latest image was encoded, or else since the start.
+    """
     if progress is None:
         return f"waiting for the engine, {seconds:.0f} s"
     if progress.is_encoding_image:
         return f"encoding an image, {seconds:.0f} s"
-    done = progress.done - progress.cached
-    total = progress.total - progress.cached
-    line = f"prefill: {done:,} of {total:,} tokens, {seconds:.0f} s"
-    seconds_left = progress.seconds * total / done - seconds if done else 0
+    cached = progress.cached
+    line = f"prefill: {progress.done - cached:,} of {progress.total - cached:,} tokens, {seconds:.0f} s"
+    since = since or progress._replace(done=cached, seconds=0)
+    if progress.done <= since.done:
+        return line
+    token_seconds = (progress.seconds - since.seconds) / (progress.done - since.done)
+    seconds_left = progress.seconds + token_seconds * (progress.total - progress.done) - seconds
     return f"{line}, about {seconds_left:.0f} s left" if seconds_left >= 1 else line
