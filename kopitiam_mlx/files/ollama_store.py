@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from .globbing import readable_matches
+
 SERVICE_STORE = "/usr/share/ollama/.ollama/models"
 MAX_MANIFEST_BYTES = 1 << 20
 MODEL_LAYER = "application/vnd.ollama.image.model"
@@ -22,14 +24,14 @@ _DEFAULT_HOST = "registry.ollama.ai/"
 _DEFAULT_NAMESPACE = "library/"
 
 
-class _Layer(msgspec.Struct, rename="camel"):
+class _ManifestLayer(msgspec.Struct, rename="camel"):
     media_type: str
     digest: str
 
 
 class _ManifestFile(msgspec.Struct):
-    layers: list[_Layer]
-    config: _Layer | None = None
+    layers: list[_ManifestLayer]
+    config: _ManifestLayer | None = None
 
 
 class Manifest(NamedTuple):
@@ -48,7 +50,7 @@ def store_folders() -> list[Path]:
 def manifests_in(store: Path) -> Iterator[Manifest]:
     """Its manifests. Any that can't be read are passed over, as Ollama does."""
     root = store / "manifests"
-    for path in sorted(root.glob("*/*/*/*")):
+    for path in readable_matches(root, "*/*/*/*"):
         try:
             if not path.is_file() or path.stat().st_size > MAX_MANIFEST_BYTES:
                 continue

@@ -1,6 +1,6 @@
 """Folders that can't be looked into. No permission stops root, so a name that is too long stands in for one."""
 
-from kopitiam_mlx.files import hub_cache, library
+from kopitiam_mlx.files import hub_cache, library, ollama_store
 
 TOO_LONG = "x" * 300
 
@@ -11,6 +11,10 @@ def test_a_cache_that_cant_be_read_has_no_repositories(tmp_path):
 
 def test_nor_has_it_snapshots(tmp_path):
     assert not hub_cache.snapshots_of("owner/repo", tmp_path / TOO_LONG)
+
+
+def test_such_a_folder_of_ollamas_has_no_manifests(tmp_path):
+    assert not list(ollama_store.manifests_in(tmp_path / TOO_LONG))
 
 
 def test_a_link_that_cant_be_followed_hides_no_other_model(tmp_path):
