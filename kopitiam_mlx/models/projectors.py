@@ -1,5 +1,6 @@
 """Choosing the mmproj file through which a model sees images. Only headers are read here."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,8 +8,10 @@ from typing import Any, NamedTuple
 from ..backends.base import Backend
 from ..errors import InputError, KopitiamError, UnsupportedError
 from ..files.companions import Role, beside
-from ..files.model import ModelFile, ModelPath
+from ..files.model import ModelFile, ModelPath, open_model
 from ..vision.interface import Projector
+
+_STATED_SIZE = re.compile(r"(?<![A-Z0-9.])[AE]?[0-9]+(?:\.[0-9]+)?B(?![A-Z0-9])")  # such as 0.8B, E2B or A3B
 
 
 class ProjectorChoice(NamedTuple):
@@ -33,17 +36,39 @@ def chosen_projector(
         from ..vision.projector import open_projector  # Most models have no candidate, and start sooner without it.
 
         try:
+            if not is_named:
+                _refuse_another_size(open_model(path), file)
             return ProjectorChoice(open_projector(path, file, backend, image_tokens))
-        except UnsupportedError as error:
-            refusal = refusal or _without_folder(error, path)
+        except InputError:  # It is about `image_tokens`.
+            raise
+        except KopitiamError as error:
+            if is_named and not isinstance(error, UnsupportedError):
+                raise
             if is_named:
                 warnings.warn(f"The model takes only text: {error}", RuntimeWarning, stacklevel=3)
-        except KopitiamError as error:
-            if is_named or isinstance(error, InputError):  # An `InputError` is about `image_tokens`.
-                raise
+            refusal = refusal or _without_folders(error, path, file.name)
     return ProjectorChoice(refusal=refusal)
 
 
-def _without_folder(error: Exception, path: ModelPath) -> str:
+def _refuse_another_size(projector: ModelFile, model: ModelFile) -> None:
+    """Shapes can't tell a small dense model from a large one with experts that is as wide, but names often can."""
+    projectors_sizes = _stated_sizes(projector)
+    models_sizes = _stated_sizes(model)
+    if projectors_sizes and models_sizes and not projectors_sizes & models_sizes:
+        raise projector.error(
+            f"it is named for a model of {'-'.join(sorted(projectors_sizes))}, and this one is "
+            f"{'-'.join(sorted(models_sizes))}; if it is the right file, name it with --mmproj"
+        )
+
+
+def _stated_sizes(file: ModelFile) -> set[str]:
+    file_name = Path(file.name).name
+    return set(_STATED_SIZE.findall(f"{file_name} {file.metadata.get('general.name', '')}".upper()))
+
+
+def _without_folders(error: Exception, *paths: ModelPath) -> str:
     """A server's clients are told this, and where its files are is private."""
-    return str(error).replace(str(path), Path(path).name)
+    message = str(error)
+    for path in paths:
+        message = message.replace(str(path), Path(path).name)
+    return message
