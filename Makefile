@@ -1,13 +1,19 @@
 # Written for GNU make 3.81, which macOS ships.
 VENV ?= .venv
 BIN := $(VENV)/bin
+DIR := machine-report-$(shell date +%Y%m%d-%H%M%S)
 PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.11 python; do \
 	$$name -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$name && break; done)
 
-.PHONY: bench test lint test-peer test-arm bench-suite soak reports bench-simulated metal-counts oracles drafter-oracles vision-oracles llama-cpp-source
+.PHONY: bench report test lint test-peer test-arm bench-suite soak reports bench-simulated report-simulated metal-counts oracles drafter-oracles vision-oracles llama-cpp-source
 
 bench: $(VENV)/with-plots $(addprefix $(VENV)/with-,$(EXTRA))
 	$(BIN)/python -m kopitiam_mlx.bench $(ARGS)
+
+# llama.cpp is compiled for this machine. If that fails, the report is made without it.
+report: $(VENV)/with-llm $(VENV)/with-plots
+	-$(MAKE) $(VENV)/with-llama-cpp
+	$(BIN)/python -m kopitiam_mlx report $(DIR) $(ARGS)
 
 test: $(VENV)/with-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 $(ARGS)
@@ -56,9 +62,12 @@ reports: .cache/llama-cpp-avx2 $(VENV)/with-llama-cpp $(VENV)/with-oracles
 	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DGGML_NATIVE=OFF -DGGML_AVX=ON -DGGML_AVX2=ON -DGGML_FMA=ON -DGGML_F16C=ON -DGGML_BMI2=ON" \
 		$(BIN)/pip install -q --no-deps --no-cache-dir --target $@ .cache/llama_cpp_python-*.tar.gz
 
-# These two are for Linux, and use the simulator.
+# These are for Linux, and use the simulator.
 bench-simulated: $(VENV)/with-dev
 	$(BIN)/python -m bench.simulated_mac bench --shape 256x512 --budget 0.1 --no-rotate $(ARGS)
+
+report-simulated: $(VENV)/with-dev
+	$(BIN)/python -m bench.simulated_mac report $(DIR) $(ARGS)
 
 metal-counts: $(VENV)/with-dev
 	$(BIN)/python -m bench.metal_counts

@@ -13,7 +13,7 @@ jobs:
   test-and-bench:
     # This runner's GPU is virtual. The harness detects that, and the report says so.
     runs-on: macos-15
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
@@ -23,14 +23,14 @@ jobs:
           python-version: "3.12"
       - name: Test, with the kernels on the GPU
         run: make test
-      - name: Check each kernel
+      - name: Check and time the whole machine
         if: ${{ !cancelled() }}
-        run: .venv/bin/kopitiam-mlx doctor
-      - name: Run the harness
+        run: make report DIR=mac-report ARGS="--timeout 300"
+      - name: Show the page, which must declare the virtual GPU
         if: ${{ !cancelled() }}
         run: |
-          make bench ARGS="--preset qwen2.5-0.5b --seq 1,2,8,32,33,256 --contenders metal,cpu,stock,dense --report mac-report"
-          grep -q "The GPU is virtual" mac-report/report.md
+          cat mac-report/page.md >> "$GITHUB_STEP_SUMMARY"
+          grep -q "The GPU is virtual" mac-report/page.md
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

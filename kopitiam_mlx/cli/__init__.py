@@ -13,10 +13,10 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..errors import KopitiamError
 from ..support.text import printable
-from . import bench, chat, compare, doctor, generate, inspect, launch, list, pull, serve, show, split, verify
+from . import bench, chat, compare, doctor, generate, inspect, launch, list, pull, report, serve, show, split, verify
 from .options import ERROR, INTERRUPTED, settle_model
 
-COMMANDS = (list, pull, generate, chat, serve, launch, bench, inspect, verify, doctor, show, compare)
+COMMANDS = (list, pull, generate, chat, serve, launch, bench, report, inspect, verify, doctor, show, compare)
 
 
 class _CommandLine(argparse.ArgumentParser):
