@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
+from kopitiam_mlx.bench.contenders.client import STREAMING, local_client
 from kopitiam_mlx.bench.contenders.llama_peer import LLAMA_SETUPS, LlamaPeer
 from kopitiam_mlx.bench.contenders.model_base import TimedWork
 from kopitiam_mlx.bench.contenders.served import served
+from kopitiam_mlx.bench.measure.serving_scripts import SAMPLING
 from kopitiam_mlx.bench.report import statistics
 from kopitiam_mlx.bench.workloads import tasks
 from kopitiam_mlx.files.model import open_model
@@ -22,7 +24,6 @@ from tests.helpers.servers import llama_server
 ROUNDS = 12
 TEXT_SET = "second"  # Nothing was tuned on it.
 PEER_TOKENS = 16  # Without drafts, later tokens cost a peer no less than the first ones.
-SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 LLAMA_DRAFTING = ["--spec-type", "draft-simple", "--spec-draft-sampling", "probabilistic", "--flash-attn", "off"]
 LLAMA_DRAFT_LENGTHS = (1, 3)  # Its repacked weights take one token or four at a time.
 COLUMNS = ["Work", "Ours", "Tokens/s", "Against", "Tokens/s", "Ratio", "95% interval"]
@@ -60,29 +61,27 @@ def copying_bodies():
     return [{"messages": prompt.messages, "max_tokens": 256, "temperature": 0} for prompt in prompts]
 
 
-def timed_replies(post, bodies, **options):
+def timed_replies(client, bodies, **options):
     """A call that gives the seconds for each token of the next reply."""
     turns = itertools.cycle(bodies)
 
     def run():
-        body = next(turns) | options
-        post(body | {"max_tokens": 1})  # This puts the prompt in the cache.
-        start = time.perf_counter()
-        tokens = post(body)["usage"]["completion_tokens"]
-        return (time.perf_counter() - start) / tokens
+        body = next(turns) | STREAMING | options
+        client.chat(body | {"max_tokens": 1})  # This puts the prompt in the cache.
+        reply = client.chat(body)
+        return reply.seconds / reply.tokens
 
     return run
 
 
 def our_server(stack, *options):
-    server = stack.enter_context(served("--backend=cpu", *options, smollm2("Q4_K_M", "1.7B")))
-    return lambda body: server.post("/v1/chat/completions", body)
+    return stack.enter_context(served("--backend=cpu", *options, smollm2("Q4_K_M", "1.7B"))).client
 
 
 def drafting_llama_server(stack, drafts):
     options = ["--model-draft", smollm2("Q4_K_M"), "--spec-draft-n-max", str(drafts), "--threads", str(thread_count())]
     clients = llama_server(stack, smollm2("Q4_K_M", "1.7B"), *LLAMA_DRAFTING, *options, "--ctx-size", "2048")
-    return lambda body: clients.http.post("/v1/chat/completions", json=body, timeout=60).json()
+    return local_client(clients.port)
 
 
 def timed_plain_llama(setup):

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import statistics
 import tempfile
-import time
 
 import mlx.core as mx
 import numpy as np
@@ -14,13 +13,14 @@ import pytest
 from kopitiam_mlx.backends import get_backend
 from kopitiam_mlx.backends.metal import candidates
 from kopitiam_mlx.backends.mlx import encoder
+from kopitiam_mlx.bench.contenders.client import local_client
 from kopitiam_mlx.bench.contenders.served import served
 from kopitiam_mlx.files.model import open_model
 from kopitiam_mlx.support.threads import thread_count
 from kopitiam_mlx.vision.projector import open_projector
 from tests.helpers import macs
 from tests.helpers import metal_graphs as graphs
-from tests.helpers.servers import Clients, llama_server
+from tests.helpers.servers import llama_server
 from tests.helpers.smolvlm import drawing, smolvlm
 from tests.helpers.vision_oracle import finished, image_bytes
 
@@ -51,13 +51,12 @@ slice of work, so that another client's step is never queued behind a whole imag
 {{counts}}"""
 
 
-def timed_request(clients, size, word):
+def timed_request(client, size, word):
     """The seconds that a request for one token takes, and the tokens in its prompt."""
     url = "data:image/png;base64," + base64.b64encode(image_bytes(drawing(size, word, colour=word))).decode()
     content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What do you see?"}]
-    start = time.perf_counter()
-    answer = clients.chat([{"role": "user", "content": content}], max_tokens=1)
-    return time.perf_counter() - start, answer.usage.prompt_tokens
+    reply = client.chat({"messages": [{"role": "user", "content": content}], "max_tokens": 1, "temperature": 0})
+    return reply.seconds, reply.prompt_tokens
 
 
 def _median_and_range(values):
@@ -71,15 +70,15 @@ def time_row(quant):
         our_process = stack.enter_context(served(model, "--mmproj", mmproj, "--backend", "cpu"))
         # Its prefix cache would skip any tile that two pictures share, such as a blank corner.
         options = ["--mmproj", mmproj, "--threads", str(thread_count()), "--no-cache-prompt"]
-        servers = [Clients(our_process.port, stack), llama_server(stack, model, *options)]
+        servers = [our_process.client, local_client(llama_server(stack, model, *options).port)]
         seconds = [[] for _ in servers]
-        for clients in servers:
-            timed_request(clients, WARM_UP_SIZE, "black")
+        for client in servers:
+            timed_request(client, WARM_UP_SIZE, "black")
         for index in range(ROUNDS):
             lengths = set()
-            for clients, own_seconds in zip(servers, seconds, strict=True):
+            for client, own_seconds in zip(servers, seconds, strict=True):
                 our_process.wait_until_asleep()
-                duration, length = timed_request(clients, SIZE, f"#{index:02}80ff")
+                duration, length = timed_request(client, SIZE, f"#{index:02}80ff")
                 own_seconds.append(duration)
                 lengths.add(length)
     ratios = np.divide(*seconds)

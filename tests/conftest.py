@@ -6,12 +6,12 @@ from hypothesis import HealthCheck, settings
 
 import kopitiam_mlx as km
 from kopitiam_mlx.backends.metal import checks
-from kopitiam_mlx.bench.hardware import limits, load, machine
-from kopitiam_mlx.bench.measure import block_run, footprint, sampling
+from kopitiam_mlx.bench.hardware import limits
 from kopitiam_mlx.cli import main
 from kopitiam_mlx.support import host
 
 from .helpers import macs
+from .helpers.waiting import skip_waiting
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -62,12 +62,7 @@ def backend(request):
 @pytest.fixture
 def no_waiting(monkeypatch):
     """For tests of what the harness reports. None depends on how long anything takes."""
-    for name in ("SAMPLE_SECONDS", "REWARM_SECONDS", "WARM_UP_SECONDS", "QUIET_POLLS"):
-        monkeypatch.setattr(sampling, name, 0)
-    monkeypatch.setattr(load, "watch", lambda helpers: lambda: False)
-    monkeypatch.setattr(footprint, "peak_bytes", lambda *arguments: footprint.peak_here(*arguments, None))
-    monkeypatch.setattr(machine, "rotation_bytes", lambda: 1 << 18)
-    monkeypatch.setattr(block_run, "SKIP_ABOVE_SECONDS", 1e9)
+    skip_waiting(monkeypatch)
     yield
     limits.probe.cache_clear()
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..bench.workloads.presets import DEFAULT_PRESET, DEFAULT_QUANT, PRESETS
-from ..bench.workloads.tasks import TASKS, TEXT_SETS
+from ..bench.workloads.tasks import DEFAULT_TIME_LIMIT, TASKS, TEXT_SETS
 from ..errors import InputError, KopitiamError
 from ..runner.cache_types import CacheType
-from . import options
+from . import options, peers
 
 if TYPE_CHECKING:
     from ..bench.measure.planning import BenchRequest
@@ -175,10 +175,18 @@ def _add_whole_model_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_serving_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("serving").add_argument
+    group = parser.add_argument_group("serving")
+    add = group.add_argument
     add("--serving", action="store_true", help="time the server on everyday work, with and without speculation")
-    add("--tasks", type=_tasks, metavar="LIST", help=f"of {', '.join(TASKS)} (default: all)")
+    add("--tasks", type=_tasks, metavar="LIST", help=f"of {', '.join(TASKS)} (default: those that fit the time)")
     add("--texts", choices=TEXT_SETS, help="which set of texts (default: first)")
+    add(
+        "--time-limit",
+        type=options.between(1, 86_400, float),
+        metavar="SECONDS",
+        help=f"for each model (default: {DEFAULT_TIME_LIMIT}, or none with --tasks)",
+    )
+    peers.add_arguments(group)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -234,7 +242,8 @@ def _check_options_go_together(arguments: argparse.Namespace) -> None:
         _OptionRule(block_options, kind == "block", "is for one block, not for a whole model"),
         _OptionRule(model_options, kind == "model", "needs --whole-model"),
         _OptionRule(("seq", "whole_model"), kind != "serving", "can't go with --serving"),
-        _OptionRule(("tasks", "texts"), kind == "serving", "needs --serving"),
+        _OptionRule(("tasks", "texts", "time_limit", "peer"), kind == "serving", "needs --serving"),
+        _OptionRule(("peer_model", "peer_key", "peer_timeout"), bool(arguments.peer), "needs --peer"),
         _OptionRule(("expert", "baseline", "context", "text"), has_model, "needs a MODEL"),
         _OptionRule(("layer",), has_model or not arguments.layer, "needs a MODEL"),  # A synthetic file has a layer 0.
         _OptionRule(("baseline", "text"), not arguments.no_quality, "can't go with --no-quality"),
@@ -278,6 +287,8 @@ def _request(arguments: argparse.Namespace, located: "Mapping[str, Whereabouts]"
         cache_types=arguments.cache_type or (),
         tasks=arguments.tasks or (),
         text_set=arguments.texts or TEXT_SETS[0],
+        peers=peers.addresses(arguments),
+        time_limit=arguments.time_limit or (None if arguments.tasks else DEFAULT_TIME_LIMIT),
     )
 
 
@@ -293,6 +304,8 @@ def _public_command(arguments: argparse.Namespace, located: "Mapping[str, Wherea
             path = value if equals else next(words)
             if option in ("--baseline", "--text"):
                 kept += [option, public_name(located[path].name if path in located else path)]
+        elif option in peers.PRIVATE_OPTIONS:
+            kept += peers.public_words(option, value if equals else next(words))
         elif option != "--force":
             kept.append(public_name(located[word].name) if word in arguments.models else word)
     return shlex.join(kept)

@@ -264,10 +264,14 @@ def test_serving_reports_speculation_apart(cli, tmp_path):
     path = write_scripted(tmp_path, list("0123456789"), metadata={"llama.context_length": 1400})
     status, out, _ = cli("bench", path, "--serving", "--budget=0.01", "--contenders=cpu", "--json=-")
     rows = json.loads(out)["workloads"][0]["rows"]
+    (too_long,) = rows.pop(5)["results"]
+    assert "the model has 1,400" in too_long["note"]
     assert [(row["task"], row["drafts"], row["parallel"]) for row in rows] == [
-        *((task, drafts, 1) for task in ("edit", "quote", "json", "prose") for drafts in ("none", "ours")),
+        *(("prompt", "none", 1), ("prose", "none", 1), ("prose", "ours", 1)),
         *(("clients", "none", 4), ("clients", "none", 16)),
-        *((task, "none", 1) for task in ("deep", "prompt", "long-prompt")),
+        *(("edit", "none", 1), ("edit", "ours", 1), ("deep", "none", 1)),
+        *((task, drafts, 1) for task in ("quote", "json") for drafts in ("none", "ours")),
+        ("long-prompt", "none", 1),
     ]
     assert status == 0
     for row in rows:

@@ -1,8 +1,6 @@
-"""`kopitiam-mlx serve` in another process, and a client of it."""
+"""`kopitiam-mlx serve` in another process."""
 
 import contextlib
-import http.client
-import json
 import os
 import re
 import subprocess
@@ -10,11 +8,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import psutil
 
 from ...errors import UnsupportedError
+from .client import ApiClient, local_client
 
 _POLL_SECONDS = 0.02
 
@@ -25,25 +24,16 @@ class Served(NamedTuple):
     port: int
     process: psutil.Process
 
-    def post(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
-        """Send a request, and return the JSON of its answer. Of a streamed answer, only the last event is returned."""
-        text = self._request("POST", path, json.dumps(body))
-        events = text.removesuffix(b"data: [DONE]\n\n").rstrip()
-        last_event = events.rpartition(b"\n\n")[2]
-        answer = json.loads(last_event.removeprefix(b"data: "))
-        if "error" in answer:
-            raise UnsupportedError(answer["error"]["message"])
-        return answer
+    @property
+    def client(self) -> ApiClient:
+        """A new client of its OpenAI routes."""
+        return local_client(self.port)
 
     def wait_until_asleep(self) -> None:
         """Wait for the engine's idle work, which would disturb whatever is timed next."""
-        while b"engine_asleep 0\n" in self._request("GET", "/metrics"):
+        root = local_client(self.port, base="")
+        while "engine_asleep 0\n" in root.text("/metrics"):
             time.sleep(_POLL_SECONDS)
-
-    def _request(self, method: str, path: str, body: str | None = None) -> bytes:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request(method, path, body)
-            return connection.getresponse().read()
 
 
 @contextlib.contextmanager

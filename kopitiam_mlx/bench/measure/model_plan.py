@@ -125,8 +125,12 @@ class ModelPlan:
         timer = self._timer
         path = _path_of(file)
         if request.kind == "serving":
-            serving = serving_run.ServingRun(workload, path, description, request.text_set, timer)
-            serving.run(self._names, fit.dropped, self._serving_tasks(), progress)
+            options = serving_run.ServingOptions(
+                self._serving_tasks(), request.text_set, request.peers, request.time_limit
+            )
+            serving = serving_run.ServingRun(workload, path, description, options, timer)
+            serving.run(self._names, fit.dropped, progress)
+            report.notes += serving.time_limit.notes()
             return
 
         run = ModelRun(workload, path, description, timer)
@@ -173,7 +177,9 @@ class ModelPlan:
 
 
 def _contender_names(request: BenchRequest) -> list[str]:
-    default = ["auto", "llama.cpp"]
+    if taken := request.peers.keys() & {*MODEL_CONTENDERS}:
+        raise InputError(f"the peer {min(taken)} needs another name, because a contender has that one")
+    default = ["auto"] if request.peers else ["auto", "llama.cpp"]
     if host.current.metal and request.kind == "model":
         default.append("mlx-lm")
     names = contenders.select(request.contenders or default, MODEL_CONTENDERS)

@@ -13,6 +13,7 @@ from ...files.naming import Whereabouts
 from ...runner.cache_types import CacheType
 from ...support.progress import Reporter
 from ...support.text import byte_size
+from ..contenders.client import ServerAddress
 from ..report.records import Report, WorkloadKind
 from ..workloads.synthetic import TensorSource, write_gguf
 
@@ -52,6 +53,8 @@ class BenchRequest:
     # For serving.
     tasks: Sequence[str]
     text_set: str
+    peers: Mapping[str, ServerAddress]  # running servers, by name
+    time_limit: float | None  # seconds for each model
 
 
 def public_name(model: str) -> str:

@@ -11,7 +11,7 @@ from ..report import figures, files
 from ..report.figures import Line
 from ..report.records import Interval, Report, Workload
 from ..report.statistics import Estimate
-from . import advice, prose, tables
+from . import advice, prose, servers, tables
 from .tables import REMARK, Cells, TextTable
 
 # Text from a model's file must stay text, so whatever Markdown or GitHub would act on is escaped.
@@ -43,8 +43,10 @@ def markdown(report: Report, plots: Sequence[str] = ()) -> str:
             f"## {escaped(prose.title(workload))}",
             escaped(prose.subtitle(workload)),
             markdown_table(tables.timings(workload, lines)),
-            markdown_table(tables.loading(workload)),
         ]
+        for detail in servers.details(lines):
+            parts += [markdown_table(detail.table), escaped(detail.caption)]
+        parts.append(markdown_table(tables.loading(workload)))
         if workload.cache_costs:
             parts += [markdown_table(tables.cache_costs(workload)), escaped(prose.ABOUT_CACHE_COSTS)]
         parts += map(escaped, prose.remarks(workload, lines))
@@ -151,6 +153,10 @@ def _record(report: Report, workload: Workload, line: Line) -> dict[str, object]
         **_interval_columns("perplexity", quality.perplexity if quality else None),
         **_interval_columns("divergence", quality.divergence if quality else None),
         **_interval_columns("agreement", quality.agreement if quality else None),
+        "first_token_seconds": line.first_token_seconds,
+        "decoding_tokens_per_second": line.decoding_rate,
+        "prefilled_again": line.result.prefilled_again,
+        "other_model": line.entrant.other_model,
         **_interval_columns("perplexity_ratio", quality.perplexity_ratio if quality else None),
     }
 

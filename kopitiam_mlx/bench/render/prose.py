@@ -6,7 +6,8 @@ from ...support.text import counted
 from ..report import figures, files, statistics
 from ..report.figures import Line, row_label
 from ..report.files import File
-from ..report.records import UNCHECKED, Report, Workload
+from ..report.records import LEFT_OUT, UNCHECKED, Report, Workload
+from . import servers
 from .tables import NAME_SEPARATORS, number, ratio_text, shared_name
 
 LIST_ITEM = "  "  # A line of the summary that starts with this is an item of a list.
@@ -85,7 +86,8 @@ def summary(report: Report, lines: list[Line]) -> list[str]:
         sentences.append(f"{BUSY}." if all(line.row.busy for line in lines) else f"{BUSY} for some rows.")
     if correctness := _correctness(report, lines):
         sentences.append(correctness)
-    sentences += [note for note in report.notes if note.endswith(UNCHECKED)]
+    sentences += servers.warnings(report, lines)
+    sentences += [note for note in report.notes if note.endswith(UNCHECKED) or note.startswith(LEFT_OUT)]
     if lacks_llama_cpp(report):
         sentences.append(NO_LLAMA_CPP)
     return sentences
@@ -133,13 +135,19 @@ def _speed_of(group: list[Line]) -> str:
     """The rate of a group that is a single line, and the mean speed-up of any group, where each can be given."""
     parts = []
     if len(group) == 1:
-        parts.append(f"{number(group[0].tokens_per_second)} tokens/s")
+        parts.append(_rate_or_time(group[0]))
     compared = [line for line in group if line.baseline]
     if compared and not any(line.row.busy for line in compared):
         parts.append(_mean_speedup(compared))
     if parts:
         return ", ".join(parts)
     return "no speed-up is given" if compared else "no peer ran"
+
+
+def _rate_or_time(line: Line) -> str:
+    if line.time and line.result.turns:
+        return f"{number(line.time.value)} s"
+    return f"{number(line.tokens_per_second)} tokens/s"
 
 
 def _mean_speedup(lines: list[Line]) -> str:
@@ -207,7 +215,14 @@ ABOUT_CACHE_COSTS = (
 
 def remarks(workload: Workload, lines: list[Line]) -> list[str]:
     """The sentences that follow a workload's tables: the machine's limits, and anything odd in the timings."""
-    sentences = []
+    sentences = servers.caveats(workload)
+    if few := [
+        row_label(line.row) for line in lines if line.time and len(line.result.samples) < statistics.LEAST_SAMPLES
+    ]:
+        sentences.append(
+            f"The time limit left under {statistics.LEAST_SAMPLES} samples, whose intervals hold less than 95%, "
+            f"for {'; '.join(dict.fromkeys(few))}."
+        )
     if limits := _measured_limits(workload):
         sentences.append(f"Measured limits: {', '.join(limits)}.")
     for jump in figures.time_jumps(lines):

@@ -27,7 +27,8 @@ class TextTable(NamedTuple):
     left_aligned: Sequence[str]  # the columns of words
 
 
-def _without_empty_columns(rows: list[Cells], columns: Sequence[str], left_aligned: Sequence[str]) -> TextTable:
+def without_empty_columns(rows: list[Cells], columns: Sequence[str], left_aligned: Sequence[str]) -> TextTable:
+    """A table of those columns in which some row has text."""
     return TextTable([name for name in columns if any(row.get(name) for row in rows)], rows, left_aligned)
 
 
@@ -79,7 +80,7 @@ def timings(workload: Workload, lines: list[Line]) -> TextTable:
         if line.queued:
             rows.append({"contender": "  queued"} | _speed_cells(line, line.queued))
     columns = (work_column, "contender", *_FIGURE_COLUMNS)
-    return _without_empty_columns(rows, columns, left_aligned=("work", "contender"))
+    return without_empty_columns(rows, columns, left_aligned=("work", "contender"))
 
 
 def why_untimed(result: Result) -> str:
@@ -140,7 +141,7 @@ def loading(workload: Workload) -> TextTable:
         if not entrant.is_not_installed  # The summary says that once.
     ]
     columns = ("contender", "load", "peak", "what it is")
-    return _without_empty_columns(rows, columns, left_aligned=("contender", "what it is"))
+    return without_empty_columns(rows, columns, left_aligned=("contender", "what it is"))
 
 
 # The types of KV cache.
@@ -159,7 +160,7 @@ def cache_costs(workload: Workload) -> TextTable:
             cells["unavailable"] = cost.unavailable
         rows.append(cells)
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    return _without_empty_columns(rows, columns, left_aligned=("contender", "cache", "unavailable"))
+    return without_empty_columns(rows, columns, left_aligned=("contender", "cache", "unavailable"))
 
 
 # The files.
@@ -200,7 +201,7 @@ def choices(found: list[File]) -> TextTable:
             cells |= _quality_cells(workload.quality, has_several)
         rows.append(cells)
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    return _without_empty_columns(rows, columns, left_aligned=("file",))
+    return without_empty_columns(rows, columns, left_aligned=("file",))
 
 
 def _stacked(*texts: str) -> str:

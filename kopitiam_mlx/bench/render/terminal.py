@@ -10,7 +10,7 @@ from ...support.text import printable
 from ..report import figures, files
 from ..report.files import File
 from ..report.records import Report
-from . import advice, prose, tables
+from . import advice, prose, servers, tables
 from .tables import REMARK, Cells, TextTable
 
 # These are dropped in turn until the table fits. They follow from the other columns, and are in the CSV.
@@ -75,6 +75,8 @@ def _print_detail(report: Report, console: Console) -> None:
     for workload, lines in zip(report.workloads, lines_by_workload, strict=True):
         console.print("", plain(prose.title(workload), "bold"), plain(prose.subtitle(workload)), "", sep="\n")
         _print_timings(tables.timings(workload, lines), console)
+        for detail in servers.details(lines):
+            console.print(_grid(detail.table), plain(detail.caption), "", sep="\n")
         _print_loading(tables.loading(workload), console)
         if workload.cache_costs:
             console.print("", _grid(tables.cache_costs(workload)), plain(prose.ABOUT_CACHE_COSTS), sep="\n")
@@ -91,7 +93,12 @@ def _grid(shown: TextTable) -> Grid:
     grid = Grid(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     for name in shown.columns:
         is_words = name in shown.left_aligned
-        grid.add_column(name, justify="left" if is_words else "right", no_wrap=not is_words, overflow="fold")
+        grid.add_column(
+            Text(printable(name, keep="\n")),
+            justify="left" if is_words else "right",
+            no_wrap=not is_words,
+            overflow="fold",
+        )
     for row in shown.rows:
         grid.add_row(*(Text(printable(row.get(name, ""), keep="\n")) for name in shown.columns))
     return grid

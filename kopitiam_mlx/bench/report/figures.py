@@ -52,12 +52,30 @@ class Line:
         return self._per_second((self.entrant.weight_bytes or 0) * passes / 1e9)
 
     @property
+    def first_token_seconds(self) -> float | None:
+        """How long a server's client waited for a reply's first token."""
+        samples = self.result.first_token_samples
+        return statistics.median(samples).value if samples and self.time else None
+
+    @property
+    def decoding_rate(self) -> float | None:
+        """The tokens a second of one of a server's replies, after its first."""
+        samples = self.result.decoding_samples
+        return 1 / statistics.median(samples).value if samples and self.time else None
+
+    @property
     def is_unsettled(self) -> bool:
         """Whether it has a peer, but no ratio to it that can be trusted."""
         return bool(self.baseline) and self.speedup is None
 
 
-_TASK_LABELS = {"edit": "editing code", "quote": "quoting a document", "json": "rewriting JSON", "prose": "free prose"}
+_TASK_LABELS = {
+    "agent": "an agent's session",
+    "edit": "editing code",
+    "quote": "quoting a document",
+    "json": "rewriting JSON",
+    "prose": "free prose",
+}
 _DRAFT_LABELS = {"none": "", "ours": ", ours drafting", "both": ", both drafting"}
 
 
@@ -175,6 +193,10 @@ def time_jumps(found: list[Line]) -> list[TimeJump]:
 
 
 def faults(report: Report) -> list[str]:
-    """The contenders that gave a wrong result or failed."""
-    rows = [row for workload in report.workloads for row in workload.rows]
-    return sorted({result.contender for row in rows for result in row.results if result.status in ("wrong", "failed")})
+    """The contenders that gave a wrong result or failed, other than servers that the harness didn't start."""
+    found = set()
+    for workload in report.workloads:
+        results = [result for row in workload.rows for result in row.results]
+        faulty = {result.contender for result in results if result.status in ("wrong", "failed")}
+        found |= faulty - {entrant.name for entrant in workload.entrants if entrant.external}
+    return sorted(found)

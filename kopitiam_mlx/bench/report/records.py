@@ -14,6 +14,7 @@ VERSION = 4  # Earlier versions lack only fields that have defaults.
 MAX_REPORT_BYTES = 64 << 20
 MAX_SAMPLES = 1000
 UNCHECKED = "because the reference ran out of time."  # the end of a note that belongs in the summary too
+LEFT_OUT = "Tasks were left out"  # A note that starts so belongs in the summary too.
 NOT_INSTALLED = "needs the 'llama-cpp' extra"  # An earlier version's reason holds these words too.
 
 ResultStatus = Literal["ok", "wrong", "failed", "skipped"]

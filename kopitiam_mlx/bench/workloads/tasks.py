@@ -9,8 +9,19 @@ from typing import NamedTuple
 TEXTS = Path(__file__).with_name("texts")
 TEXT_SETS = ("first", "second")
 REUSING_TASKS = ("edit", "quote", "json")  # Their replies repeat much of their prompts.
-DRAFTING_TASKS = (*REUSING_TASKS, "prose")  # These are timed with and without speculation.
-TASKS = (*DRAFTING_TASKS, "clients", "deep", "prompt", "long-prompt")
+DRAFTING_TASKS = (*REUSING_TASKS, "prose", "agent")  # These are timed with and without speculation.
+# Under a time limit, the earlier ones have the first claim.
+TASKS = ("prompt", "prose", "clients", "agent", "edit", "deep", "quote", "json", "long-prompt")
+DEFAULT_TIME_LIMIT = 300  # seconds for each model, if no task is named
+
+# The lengths of prompts and of replies, in tokens.
+SHORT_PROMPT = 512
+LONG_PROMPT = 8000
+SHORT_REPLY = 32
+PROSE_REPLY = 128
+LONGEST_REUSING_REPLY = 256
+
+Messages = list[dict[str, str]]
 
 
 class _Reuse(NamedTuple):
@@ -45,7 +56,7 @@ class TaskPrompt(NamedTuple):
     reply_opening: str = ""
 
     @property
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> Messages:
         messages = [{"role": "user", "content": self.question}]
         if self.reply_opening:
             messages.append({"role": "assistant", "content": self.reply_opening})
@@ -67,6 +78,11 @@ def writing_prompts(text_set: str) -> list[TaskPrompt]:
             form = _FORMS[(index + shift) % len(_FORMS)]
             prompts.append(TaskPrompt(f"Write {form} {topic}."))
     return prompts
+
+
+def filler_length(task: str, context: int) -> int:
+    """The length of the prompt of `prompt`, `long-prompt` or `deep`, in a model with this context."""
+    return min(SHORT_PROMPT if task == "prompt" else LONG_PROMPT, context - SHORT_REPLY - 2)
 
 
 def quality_text() -> str:
