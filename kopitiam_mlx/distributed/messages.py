@@ -43,13 +43,20 @@ class SharedSegment(msgspec.Struct, array_like=True):
     has_drafts: bool
 
 
+class StepFailure(msgspec.Struct, array_like=True):
+    """Why a process couldn't take its part in a step."""
+
+    description: str
+    is_out_of_memory: bool
+
+
 class RingMessage(msgspec.Struct, array_like=True):
     """The changes to caches since the last message, and then a step. One with no step is a heartbeat."""
 
     commands: list[CacheCommand]
     segments: list[SharedSegment] = []
     rows: list[bytes] = []  # for each segment, float32 `[tokens, width]`: what the last process made of it
-    error: str = ""  # why the step failed in an earlier process
+    failure: StepFailure | None = None  # of the step, in an earlier process
     is_last: bool = False
 
     def encode(self) -> bytes:

@@ -68,8 +68,9 @@ class PipelineRunner:
         segments = list(map(_shared, batch))
         with self._ring_lock:  # A heartbeat now would put the others to sleep just before the step reached them.
             answer = self._round_trip(segments, self._share.run(segments, rows=[]), STEP_PATIENCE)
-        if answer.error:
-            raise KopitiamError(f"a step failed in another process: {answer.error}")
+        if failure := answer.failure:
+            kind = MemoryError if failure.is_out_of_memory else KopitiamError  # The prefix cache gives way to that.
+            raise kind(f"a step failed in another process: {failure.description}")
         for segment in batch:
             segment.cache.begin_segment(len(segment.tokens), segment.has_drafts)
             segment.cache.advance(len(segment.tokens))

@@ -10,8 +10,8 @@ import numpy as np
 from ..runner.cache import SequenceCache
 from ..runner.interface import Array, Runner, Segment
 from ..runner.layout import CacheLayout
-from ..support.capacity import spared_only_if
-from .messages import HEARTBEAT_SECONDS, STEP_PATIENCE, Action, CacheCommand, RingMessage, SharedSegment
+from ..support.capacity import is_out_of_memory, spared_only_if
+from .messages import HEARTBEAT_SECONDS, STEP_PATIENCE, Action, CacheCommand, RingMessage, SharedSegment, StepFailure
 from .ring import Ring
 
 _BEATS_BEFORE_IDLE_WORK = 10
@@ -25,6 +25,7 @@ class Share:
         self._whole_layout = whole_layout
         self._is_last = is_last
         self._caches: dict[int, SequenceCache] = {}
+        self._lost_caches: dict[int, StepFailure] = {}  # why a change to each failed
 
     def obey(self, command: CacheCommand) -> None:
         """Change this process's part of a cache."""
@@ -33,6 +34,7 @@ class Share:
             self._caches[command.cache].rules = self._whole_layout
         elif command.action is Action.DROP:
             self._caches.pop(command.cache, None)
+            self._lost_caches.pop(command.cache, None)
         else:
             result = getattr(self._caches[command.cache], command.action.value)(*command.arguments)
             if command.action is Action.FORK:
@@ -94,13 +96,21 @@ class Share:
         for command in message.commands:
             try:
                 self.obey(command)
-            except Exception:  # Without the cache, the next step that needs it fails, and its job starts again.
-                self._caches.pop(command.twin or command.cache, None)
-        if message.segments and not message.error:
+            except Exception as error:  # The next step that needs the cache fails, and its job starts again.
+                lost = command.twin or command.cache
+                self._caches.pop(lost, None)
+                self._lost_caches[lost] = self._lost_caches.get(command.cache) or _failure_from(error)
+        for segment in message.segments:
+            message.failure = message.failure or self._lost_caches.get(segment.cache)
+        if message.segments and not message.failure:
             try:
                 message.rows = self.run(message.segments, message.rows)
             except Exception as error:
-                message.error = f"{type(error).__name__}: {error}"
+                message.failure = _failure_from(error)
+
+
+def _failure_from(error: Exception) -> StepFailure:
+    return StepFailure(f"{type(error).__name__}: {error}", is_out_of_memory(error))
 
 
 def as_input(rows: bytes, tokens: int, runner: Runner) -> Array:

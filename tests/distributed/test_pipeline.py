@@ -15,6 +15,7 @@ import pytest
 import kopitiam_mlx as km
 from kopitiam_mlx.distributed import share
 from kopitiam_mlx.distributed.joining import ShareSettings
+from kopitiam_mlx.distributed.messages import Action
 from kopitiam_mlx.distributed.share import Share
 from kopitiam_mlx.distributed.splitting import split_layers
 from kopitiam_mlx.files.model import open_model
@@ -173,6 +174,25 @@ def test_a_step_that_fails_in_another_process_is_tried_again(deep_llama, monkeyp
         found = workload(members[0].model, memory=budget)
     assert not failures
     assert found["tokens"] == workload(whole(deep_llama))["tokens"]
+
+
+def test_a_cached_prefix_that_another_process_had_no_memory_for_fails_no_request(deep_llama, monkeypatch):
+    obey = Share.obey
+    failures = [MemoryError("no room")]
+
+    def failing_once(own, command):
+        if own is members[1]._share and command.action is Action.SETTLE and failures:
+            raise failures.pop()
+        obey(own, command)
+
+    with split(deep_llama) as (members, _, budget):
+        monkeypatch.setattr(Share, "obey", failing_once)
+        model = members[0].model
+        with km.Engine(model, tokenizer_of(model), memory=budget, defaults={"max_tokens": 1}) as engine:
+            engine.complete(some_ids(40)).wait()
+            reply = engine.complete(some_ids(40)[:10] + some_ids(3, 1)).wait()
+    assert not failures
+    assert len(reply.tokens) == 1
 
 
 def test_processes_with_other_weights_refuse_to_start(deep_llama, tmp_path):
