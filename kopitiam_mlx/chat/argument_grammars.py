@@ -39,7 +39,7 @@ _COUNTED_KEYS = ("patternProperties", "minProperties", "maxProperties")
 _INDENT = r"[ \n]{0,4}"
 
 
-class _Member(NamedTuple):
+class _MemberRules(NamedTuple):
     """The rules of one key, and of its value together with what follows that."""
 
     key: str
@@ -235,11 +235,11 @@ class ArgumentGrammar:
                 spellings.append(name)
             return f"{raw_regex(any_of(map(escaped, spellings)))} {colon}"
 
-        def member(key_expression: str, schema: Any) -> _Member:
+        def member(key_expression: str, schema: Any) -> _MemberRules:
             value = self._value(schema)
             before_another = pattern(r"\s*,\s*")
             last = pattern(r"\s*\}")
-            return _Member(self._rules.terminal(key_expression), f"{value} {before_another}", f"{value} {last}")
+            return _MemberRules(self._rules.terminal(key_expression), f"{value} {before_another}", f"{value} {last}")
 
         any_keys = [StringRule().quoted(quote, has_python=False) for quote in self._quotes]
         if self._literals.raw_quote:
@@ -255,9 +255,9 @@ class ArgumentGrammar:
         def key(name: str) -> str:
             return f"{raw_regex(escaped(name))} {after_key}" if re.fullmatch(parameters.key, name) else ""
 
-        def member(key_expression: str, schema: Any) -> _Member:
+        def member(key_expression: str, schema: Any) -> _MemberRules:
             flats = self._alternatives(schema)
-            return _Member(
+            return _MemberRules(
                 self._rules.terminal(key_expression),
                 self._parameter_value(flats, parameters, parameters.separator + parameters.before_key),
                 self._parameter_value(flats, parameters, parameters.end),
@@ -301,7 +301,7 @@ class ArgumentGrammar:
         flat: Schema,
         key: Callable[[str], str],
         any_key: str,
-        member: Callable[[str, Any], _Member],
+        member: Callable[[str, Any], _MemberRules],
         *,
         opening: str,
         empty: str,
@@ -331,7 +331,7 @@ class ArgumentGrammar:
             bodies.append(f"{self._rules.pattern(opening)} {self._any_order(tracked, repeatable, required_count)}")
         return self._one_of(bodies)
 
-    def _any_order(self, tracked: list[_Member], repeatable: list[_Member], required_count: int) -> str:
+    def _any_order(self, tracked: list[_MemberRules], repeatable: list[_MemberRules], required_count: int) -> str:
         """Each tracked member comes at most once, and the first `required_count` of them must come."""
         if not tracked:
             (member,) = repeatable
