@@ -89,7 +89,9 @@ def has_renderer(model: Path) -> bool:
 
 
 def _text_beside(model: Path, media_type: str) -> str:
-    for blob in blobs_beside(model, media_type) if is_blob(model) else []:
+    if not is_blob(model):
+        return ""
+    for blob in blobs_beside(model, media_type):
         with contextlib.suppress(OSError), blob.open("rb") as stream:
             return stream.read(MAX_MANIFEST_BYTES).decode(errors="replace")
     return ""
