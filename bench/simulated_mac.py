@@ -10,9 +10,21 @@ import pytest
 from kopitiam_mlx.cli import main
 from tests.helpers import macs
 
+# The simulator would take many minutes over a GPU's trials and probes, and their times mean nothing anyway.
+_SMALLER = {
+    "kopitiam_mlx.backends.metal.timing.MOST_ROUNDS": 1,
+    "kopitiam_mlx.backends.metal.stage_contest.MOST_CALLS": 1,
+    "kopitiam_mlx.backends.metal.fusing.contest.MOST_CALLS": 1,
+    "kopitiam_mlx.bench.hardware.machine.rotation_bytes": lambda: 1 << 20,
+    "kopitiam_mlx.checks.diagnosis.SAMPLE_SHAPE": (256, 256),
+}
+
 
 def become_mac():
-    macs.become(pytest.MonkeyPatch(), macs.Mac("Simulated Apple M1", 8, macs.M1().cores, virtual=True))
+    patch = pytest.MonkeyPatch()
+    for name, value in _SMALLER.items():
+        patch.setattr(name, value)
+    macs.become(patch, macs.Mac("Simulated Apple M1", 8, macs.M1().cores, virtual=True))
 
 
 def _pass_on_to_new_processes(folder):

@@ -163,9 +163,9 @@ def test_bad_destinations_and_sizes_are_refused_before_measuring(cli, tmp_path, 
 
 @pytest.mark.parametrize("variant", ["qwen3moe", "gemma3"])
 def test_a_whole_model_is_timed_in_the_same_format(cli, tmp_path, variant):
-    words = ("--whole-model", "--seq=20", "--budget=0.01", "--report", tmp_path / "out")
+    words = ("--whole-model", "--seq=20", "--budget=0.01", "--no-quality", "--json", tmp_path / "report.json")
     status, out, _ = cli("bench", write_tiny(tmp_path, variant, "Q8_0"), *words)
-    rows = read_report(str(tmp_path / "out")).workloads[0].rows
+    rows = read_report(str(tmp_path)).workloads[0].rows
     assert status == 0
     assert "prompt of 20" in out
     assert "generation after 20" in out
@@ -189,11 +189,18 @@ def test_bad_lengths_are_refused(text):
 
 
 @pytest.fixture
+def without_plots(monkeypatch):
+    """Drawing them takes most of the time of a small run."""
+    monkeypatch.setattr("kopitiam_mlx.bench.render.plots.plots", lambda report: {})
+
+
+@pytest.fixture
 def without_llama_cpp(monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     monkeypatch.setattr(ggml, "device", lambda *_: ggml_library.library.__wrapped__())
 
 
+@pytest.mark.usefixtures("without_plots")
 def test_a_saved_report_says_once_how_to_get_llama_cpp(cli, without_llama_cpp, tmp_path):
     cli(*SMALL, "--quant=Q8_0,F16", "--seq=1", "--contenders=cpu,llama.cpp", "--report", tmp_path)
     assert "".join(path.read_text() for path in tmp_path.glob("report.*")).count("pip install") == 1
@@ -208,6 +215,7 @@ def test_the_last_lines_say_what_ran_and_how_to_get_llama_cpp(cli, without_llama
     )
 
 
+@pytest.mark.usefixtures("without_plots")
 def test_on_a_busy_machine_no_speed_up_is_given(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(load, "watch", lambda helpers: lambda: True)
     status, out, _ = cli(*SMALL, TWO, "--report", tmp_path)

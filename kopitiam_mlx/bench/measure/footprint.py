@@ -11,6 +11,7 @@ import psutil
 
 from ...files.model import open_model
 from ...models.describing.description import describe
+from ...support.progress import leave_terminal_to_parent
 from ...support.threads import set_threads, thread_count
 from ..contenders.model_base import TimedWork
 from ..contenders.our_model import OurModel
@@ -21,7 +22,7 @@ def peak_bytes(path: Path, backend: str, dtype: str | None, work: TimedWork) -> 
 
     This process can't be used, since it still holds memory that earlier files needed.
     """
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=leave_terminal_to_parent) as pool:
         return pool.submit(peak_here, path, backend, dtype, work, thread_count()).result()
 
 
