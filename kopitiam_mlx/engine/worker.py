@@ -102,7 +102,7 @@ class Worker:
         scheduler = self.loop.scheduler
         quiet_at = time.monotonic() + QUIET_SECONDS
         try:
-            with spared_only_if(scheduler.can_lend):
+            with spared_only_if(scheduler.can_spare, scheduler.can_lend):
                 for _ in scheduler.sequences.idle_work():
                     with self._has_news:
                         if self._has_news.wait_for(self._is_wanted, max(quiet_at - time.monotonic(), 0)):

@@ -15,7 +15,10 @@ OPTIONAL_SHARE = 0.75  # The rest is left for the key-value cache and a prompt's
 # How MLX's allocators and Metal's command buffers say it, since they all raise a plain `RuntimeError`.
 _OUT_OF_MEMORY_MESSAGES = ("malloc]", "Unable to allocate", "Insufficient Memory", "OutOfMemory")
 
-_owner_can_spare: contextvars.ContextVar[Callable[[int], bool]] = contextvars.ContextVar("owner_can_spare")
+Consent = Callable[[int], bool]  # It says whether this many bytes may be taken.
+
+_owner_can_spare: contextvars.ContextVar[Consent] = contextvars.ContextVar("owner_can_spare")
+_owner_can_lend: contextvars.ContextVar[Consent] = contextvars.ContextVar("owner_can_lend")
 
 
 def usable_memory() -> int:
@@ -34,22 +37,32 @@ def require_memory(needed: int, what: str, advice: str) -> None:
 
 def gpu_can_spare(size: int) -> bool:
     """Whether this much more may be spent on speed alone, beside all that MLX holds now."""
+    return _has_room(size, _owner_can_spare.get(None))
+
+
+def gpu_can_lend(size: int) -> bool:
+    """The same for memory that is given back before the next request, so that the longest context needs none of it."""
+    return _has_room(size, _owner_can_lend.get(None))
+
+
+def _has_room(size: int, consent: Consent | None) -> bool:
     if not size:
         return True
-    owner_can_spare = _owner_can_spare.get(None)
-    if owner_can_spare and not owner_can_spare(size):
+    if consent and not consent(size):
         return False
     return mx.get_active_memory() + size <= OPTIONAL_SHARE * usable_memory()
 
 
 @contextlib.contextmanager
-def spared_only_if(can_spare: Callable[[int], bool]) -> Iterator[None]:
+def spared_only_if(can_spare: Consent, can_lend: Consent | None = None) -> Iterator[None]:
     """Within this, the thread spends memory on speed only with the consent of whoever keeps the budget."""
-    token = _owner_can_spare.set(can_spare)
+    sparing = _owner_can_spare.set(can_spare)
+    lending = _owner_can_lend.set(can_lend or can_spare)
     try:
         yield
     finally:
-        _owner_can_spare.reset(token)
+        _owner_can_spare.reset(sparing)
+        _owner_can_lend.reset(lending)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

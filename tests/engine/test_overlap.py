@@ -5,9 +5,12 @@ import pytest
 from mlx.utils import tree_flatten
 
 import kopitiam_mlx as km
+from kopitiam_mlx.models.running.runtime import runner_for
 
 from ..helpers.driving import Driver, always_draft
+from ..helpers.metal_graphs import operations
 from ..helpers.oracle import oracle
+from ..helpers.runners import new_cache, segment
 from ..helpers.tiny_models import write_tiny
 
 
@@ -69,6 +72,60 @@ def test_the_end_of_a_decoding_step_holds_no_kv_buffer(monkeypatch):
     buffers = driver.scheduler.running[0].state.cache.buffers
     assert held
     assert not {id(array) for array in held} & {id(buffer) for buffer in buffers}
+
+
+class Device:
+    """Follows a runner's calls to MLX. Like a GPU that is the bottleneck, it finishes only what has been waited for."""
+
+    def __init__(self, monkeypatch):
+        self.unfinished = []  # what has been queued, in order
+        self.backlogs = []  # how much was unfinished each time that more was queued
+        self._queue = mx.async_eval
+        self._wait = mx.eval
+        monkeypatch.setattr(mx, "async_eval", self.queue)
+        monkeypatch.setattr(mx, "eval", self.wait)
+
+    def queue(self, array):
+        self.backlogs.append(len(self.unfinished))
+        self.unfinished.append(array)
+        self._queue(array)
+
+    def wait(self, *trees):
+        waited = {id(array) for _, array in tree_flatten(trees)}
+        while any(id(array) in waited for array in self.unfinished):
+            self.unfinished.pop(0)
+        self._wait(*trees)
+
+
+def test_each_half_of_a_step_is_queued_while_only_the_half_before_it_runs(monkeypatch):
+    """With more unfinished, MLX would copy the KV buffers that those read. With none, the GPU would be idle."""
+    runner = runner_for(km.load(oracle("llama").path, backend="mlx")[0])
+    cache = new_cache(runner)
+    device = Device(monkeypatch)
+    for token in range(3):
+        runner.forward([segment(cache, [token])])
+    assert device.backlogs == [0, 1, 1, 1, 1, 1]
+
+
+def test_a_step_waits_for_the_whole_of_a_prefill_which_holds_every_buffer(monkeypatch):
+    runner = runner_for(km.load(oracle("llama").path, backend="mlx")[0])
+    cache = new_cache(runner)
+    device = Device(monkeypatch)
+    runner.forward([segment(cache, [1, 2], logits_wanted=0)])
+    runner.forward([segment(cache, [3])])
+    assert device.backlogs == [0, 1, 0, 1]
+
+
+def test_the_first_half_of_a_step_updates_half_of_the_kv_buffers(monkeypatch):
+    runner = runner_for(km.load(oracle("llama").path, backend="mlx")[0])
+    cache = new_cache(runner)
+    updates = []
+    queue = mx.async_eval
+    monkeypatch.setattr(
+        mx, "async_eval", lambda half: updates.append(operations(half).count("SliceUpdate")) or queue(half)
+    )
+    runner.forward([segment(cache, [1])])
+    assert updates == [len(cache.buffers) // 2] * 2
 
 
 def test_on_metal_loading_expands_no_scales_that_fused_decoding_would_not_use(gpu, tmp_path):

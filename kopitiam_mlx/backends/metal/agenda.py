@@ -26,6 +26,11 @@ class Agenda:
         Checks come first, since they save a later reply from waiting for the compiler. A contest that is cut short
         starts again next time, and so does one that there was no memory to time.
         """
+        yield from self._one_pass()
+        while self._met:  # Timing a fused kernel plans the stages that it replaces, which have contests of their own.
+            yield from self._one_pass()
+
+    def _one_pass(self) -> Iterator[None]:
         self._take_up_new_contests()
         contests = list(self._unfinished.values())
         for contest in contests:

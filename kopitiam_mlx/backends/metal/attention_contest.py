@@ -13,7 +13,7 @@ from ...graph.nodes import Attention
 from ...reference import accuracy
 from ...runner.interface import Segment
 from ...runner.layout import CacheLayout, KvShape
-from ...support.capacity import gpu_can_spare
+from ...support.capacity import gpu_can_lend
 from ..base import dtype_name
 from ..mlx import quantized
 from ..mlx.attention_layer import AttentionLayer, HeadLayout
@@ -86,7 +86,7 @@ class AttentionContest(Contest):
     def can_be_timed(self) -> bool:
         heads = self._heads
         numbers = heads.key_count * (heads.key_size + heads.cached_value_size)
-        return gpu_can_spare(2 * self._sequences * _TIMED_LAYERS * _TIMED_KEYS * numbers * heads.dtype.size)
+        return gpu_can_lend(2 * self._sequences * _TIMED_LAYERS * _TIMED_KEYS * numbers * heads.dtype.size)
 
     def timed_runs(self, names: Sequence[str]) -> dict[str, TimedRun]:
         return {name: self._timed_run(name) for name in names}

@@ -13,6 +13,7 @@ from ...formats.matrix import QuantizedMatrix
 from ...formats.synthetic import random_matrix
 from ...reference import accuracy
 from ...support.arithmetic import round_up
+from ...support.capacity import is_out_of_memory
 from ..base import dtype_name
 from ..mlx.packed import MIN_BUFFER_ELEMENTS, STRIP, PackedMatrix
 from ..mlx.stage import MIN_SORTED_CHOICES, CallShape, Stage
@@ -64,6 +65,8 @@ def checked(variant: str, measure: Callable[[], Measured]) -> bool:
         try:
             error, allowed = measure()
         except (RuntimeError, ValueError) as failure:
+            if is_out_of_memory(failure):  # That is no fault of the variant's, so its next use checks it again.
+                raise
             reject(variant, str(failure))
         else:
             if error <= allowed:

@@ -24,7 +24,7 @@ class Ranking(msgspec.Struct, frozen=True):
     """A contest's correct candidates, with the fastest first."""
 
     names: list[str]
-    expires_at: float | None = None  # in seconds since the epoch, if the result was close
+    expires_at: float | None = None  # in seconds since the epoch, if the result was close or a candidate failed
 
     @classmethod
     def of(cls, seconds: dict[str, float]) -> "Ranking":
@@ -88,13 +88,13 @@ class Chooser:
             if contest.passes(name):
                 correct.append(name)
         if len(correct) < 2:
-            self._record(contest.key, Ranking(correct))
+            self._record(contest.key, _for_saving(Ranking(correct), contest))
             return
         try:
             seconds = yield from timing.take_turns(contest, correct)
         finally:
             mx.clear_cache()  # Otherwise MLX would keep the memory of the trial's copies.
-        self._record(contest.key, Ranking.of(seconds))
+        self._record(contest.key, _for_saving(Ranking.of(seconds), contest))
 
     def _record(self, key: str, ranking: Ranking) -> None:
         self._rankings[key] = ranking
@@ -114,6 +114,13 @@ class Chooser:
         except msgspec.ValidationError:
             return None
         return ranking if ranking.names and set(ranking.names) <= set(contest.names) else None
+
+
+def _for_saving(ranking: Ranking, contest: Contest) -> Ranking:
+    """A failure may have been the GPU's, as when another program resets it. So none rules a candidate out for good."""
+    if len(ranking.names) == len(contest.names):
+        return ranking
+    return Ranking(ranking.names, expires_at=time.time() + CLOSE_RESULT_SECONDS)
 
 
 chooser = Chooser()

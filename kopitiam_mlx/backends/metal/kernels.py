@@ -42,7 +42,7 @@ GEMM_THREADS = 128
 RECURRENCE_SIMDGROUPS = 4
 
 
-class _Grid(NamedTuple):
+class _LaunchGrid(NamedTuple):
     """How many threadgroups a launch has along x and along y, and the threads in each."""
 
     groups_x: int
@@ -77,7 +77,7 @@ def matvec(stage: Stage, call: CallShape) -> StagePlan:
     """Plan `matvec.metal`, for at most `MATVEC_TOKENS` tokens or any number of routed ones."""
     team_rows = MATVEC_ROW_SUMS // len(stage.matrices)
     threadgroup_tokens = 1 if stage.expert_count else call.tokens  # Routed tokens each need other weights.
-    grid = _Grid(
+    grid = _LaunchGrid(
         groups_x=ceil_div(stage.rows, simdgroup_rows(stage) * MATVEC_SIMDGROUPS),
         groups_y=call.tokens // threadgroup_tokens,
         threads=SIMD_WIDTH * MATVEC_SIMDGROUPS,
@@ -89,7 +89,9 @@ def matvec(stage: Stage, call: CallShape) -> StagePlan:
 def tile(stage: Stage, call: CallShape) -> StagePlan:
     """Plan `tile.metal`, for at most `TILE_TOKENS` tokens."""
     threadgroup_rows = TILE_ROW_SUMS // len(stage.matrices)
-    grid = _Grid(groups_x=ceil_div(stage.rows, threadgroup_rows), groups_y=1, threads=SIMD_WIDTH * TILE_SIMDGROUPS)
+    grid = _LaunchGrid(
+        groups_x=ceil_div(stage.rows, threadgroup_rows), groups_y=1, threads=SIMD_WIDTH * TILE_SIMDGROUPS
+    )
     tiling = {
         "SIMDGROUPS": TILE_SIMDGROUPS,
         "ROW_TILES": threadgroup_rows // SIMD_MATRIX_SIZE,
@@ -101,7 +103,7 @@ def tile(stage: Stage, call: CallShape) -> StagePlan:
 def gemm(stage: Stage, call: CallShape) -> StagePlan:
     """Plan `gemm.metal`, for any number of tokens. Routed ones must be sorted by expert, each with its own row of x."""
     threadgroup_rows = GEMM_ROW_SUMS // len(stage.matrices)
-    grid = _Grid(
+    grid = _LaunchGrid(
         groups_x=ceil_div(stage.rows, threadgroup_rows),
         groups_y=stage.expert_count or ceil_div(call.tokens, GEMM_TOKENS),
         threads=GEMM_THREADS,
@@ -120,7 +122,7 @@ def gemm_weight_dtype(stage: Stage) -> mx.Dtype:
 def plan_lookup(matrix: PackedMatrix, count: int, dtype: mx.Dtype) -> Operation:
     """Plan `dequantize.metal`, as a function from `count` ids to the rows `W[ids] * scale`: `[count, columns]`."""
     stage = Stage((matrix,), activation=None, x_dtype=dtype, result_dtype=dtype)
-    grid = _Grid(groups_x=ceil_div(matrix.padded_columns, STRIP * SIMD_WIDTH), groups_y=count, threads=SIMD_WIDTH)
+    grid = _LaunchGrid(groups_x=ceil_div(matrix.padded_columns, STRIP * SIMD_WIDTH), groups_y=count, threads=SIMD_WIDTH)
     run = _plan_launch("dequantize", stage, CallShape.of(count), ["ids"], matrix.padded_columns, grid, tiling={})
     if matrix.padded_columns == matrix.columns:
         return lambda ids: run(ids.astype(mx.uint32))
@@ -162,7 +164,7 @@ def _recurrence_kernel() -> Any:
     return mx.fast.metal_kernel("kopitiam_recurrence", inputs, ["y", "new_state"], variants.source("recurrence"))
 
 
-def _plan_product(name: str, stage: Stage, call: CallShape, grid: _Grid, tiling: dict[str, int]) -> StagePlan:
+def _plan_product(name: str, stage: Stage, call: CallShape, grid: _LaunchGrid, tiling: dict[str, int]) -> StagePlan:
     inputs = ["x", "experts"] if stage.expert_count else ["x"]
     run = _plan_launch(name, stage, call, inputs, stage.rows, grid, tiling)
     missing_columns = stage.matrices[0].padded_columns - stage.columns
@@ -178,7 +180,7 @@ def _plan_launch(
     call: CallShape,
     inputs: Sequence[str],
     result_width: int,
-    grid: _Grid,
+    grid: _LaunchGrid,
     tiling: dict[str, int],
 ) -> Callable[..., mx.array]:
     """Bind a kernel to the stage's weights. The result is a function of the arrays that `inputs` names."""
@@ -218,7 +220,9 @@ def matrix_variant(matrix: PackedMatrix) -> MatrixVariant:
     return MatrixVariant(matrix.form, is_scaled="finish" in matrix.buffers, is_biased=matrix.biased)
 
 
-def _launcher(variant: KernelVariant, result_shape: Shape, sizes: _SizesInput, grid: _Grid) -> Callable[..., mx.array]:
+def _launcher(
+    variant: KernelVariant, result_shape: Shape, sizes: _SizesInput, grid: _LaunchGrid
+) -> Callable[..., mx.array]:
     """A function of all the variant's inputs that follow `sizes`."""
     kernel = variants.kernel(variant)
     sizes_array = mx.array(list(sizes), mx.uint32)
@@ -239,7 +243,7 @@ def _launcher(variant: KernelVariant, result_shape: Shape, sizes: _SizesInput, g
 
 @functools.cache
 def _compiled_launcher(
-    variant: KernelVariant, result_shape: Shape, sizes: _SizesInput, grid: _Grid
+    variant: KernelVariant, result_shape: Shape, sizes: _SizesInput, grid: _LaunchGrid
 ) -> Callable[..., mx.array]:
     """MLX writes out a kernel's whole source at each launch, unless it is replaying a compiled function.
 

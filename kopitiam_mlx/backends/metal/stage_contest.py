@@ -10,7 +10,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ...support.capacity import gpu_can_spare
+from ...support.capacity import gpu_can_lend, gpu_can_spare
 from ..base import dtype_name
 from ..mlx.slabs import MATMUL_TILE_ROWS, MOST_LIVE_BYTES
 from ..mlx.stage import MIN_SORTED_CHOICES, CallShape, Stage, StagePlan
@@ -89,7 +89,7 @@ class StageContest(Contest):
             return True
         activation_bytes = _LIVE_ACTIVATIONS * self.band * (stage.columns + stage.rows) * mx.float32.size
         slab_bytes = MOST_LIVE_BYTES if DEQUANT.name in self.names else 0
-        return gpu_can_spare(2 * stage.nbytes + activation_bytes + slab_bytes)
+        return gpu_can_lend(2 * stage.nbytes + activation_bytes + slab_bytes)
 
 
 class _TrialCall(NamedTuple):

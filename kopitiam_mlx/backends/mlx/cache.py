@@ -12,6 +12,7 @@ import numpy as np
 
 from ...runner.cache import Checkpoint, SequenceCache
 from ...runner.layout import MAX_DRAFT, CacheLayout
+from .overlap import Milestones
 from .recurrence import RecurrenceResult
 from .tails import SharedTails, Tail
 
@@ -51,6 +52,7 @@ class MlxCache(SequenceCache):
         self._first_positions: list[int] = []  # the position in the sequence of each buffer's first row
         self._states: list[mx.array] = []
         self.tail: Tail | None = None
+        self.latest_step: Milestones | None = None  # of any runner
         self._clear()
 
     def append_kv(self, index: int, rows: mx.array) -> mx.array:
@@ -205,6 +207,7 @@ class MlxCache(SequenceCache):
     def settle(self) -> None:
         self.release_tail()
         mx.eval(self._buffers, self._states)
+        self.latest_step = None
 
     def export_full_kv(self) -> list[np.ndarray]:
         self.release_tail()

@@ -18,6 +18,7 @@ from ..base import Planner
 from ..plans import plan_cache
 from .attention_layer import AttentionLayer, HeadLayout
 from .compiling import fused_on_gpu
+from .overlap import milestone_after
 from .rope import MlxRope
 from .step import Held, Step
 from .tape import Tape
@@ -265,9 +266,14 @@ class MlxProgram:
 
     def _attention(self, node: Node, queries: Node, keys: Node, values: Node) -> TapeValue:
         layer = AttentionLayer(node.setting, HeadLayout.of(node))
+        kv_nodes = self._caches.kv_nodes if self._caches else []
+        is_midpoint = bool(kv_nodes) and kv_nodes[(len(kv_nodes) - 1) // 2] in (keys, values)
 
         def attend(step: Step, queries: mx.array, keys: Held, values: Held) -> mx.array:
-            return step.attend(layer, queries, keys, values)
+            result = step.attend(layer, queries, keys, values)
+            if is_midpoint:
+                step.midpoint = milestone_after([result])
+            return result
 
         query_heads = self._shaped(queries, _as_heads(queries.shape))
         cached_keys = self._values[keys].number

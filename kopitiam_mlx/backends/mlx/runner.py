@@ -17,6 +17,7 @@ from ..base import dtype_name
 from . import quantized
 from .cache import MlxCache, RecurrentLayer, own_copy
 from .lowering import MlxProgram, ProgramMaker, StepProgram, cast_as_map
+from .overlap import Milestones, milestone_after, start_after
 from .recurrence import RecurrenceFunction, RecurrenceInputs, convolve
 from .shared_step import SharedAttentionPlanner, StepMaker
 from .step import Step
@@ -26,7 +27,7 @@ LONE_PREFILL_CHUNK = 2048  # On a GPU, larger products read the weights less oft
 
 
 class MlxRunner:
-    """Runs a model's graph on MLX. `forward` builds a step's graph and starts it, and returns without waiting."""
+    """Runs a model's graph on MLX. `forward` builds a step's graph and starts it, and doesn't wait for its end."""
 
     is_async = True
     can_undo_drafts = True
@@ -81,12 +82,18 @@ class MlxRunner:
         step = self._steps.step_for(batch)
         outputs = self.build(step)
         results = [array for output in outputs for array in output if isinstance(array, mx.array)]
-        changed = []
-        for cache, segment in zip(step.caches, batch, strict=True):
-            changed += cache.arrays(has_decoded=segment.logits_wanted > 0 and len(segment.tokens) <= MAX_DRAFT)
-        self._latest_step = mx.depends(mx.array(0), [*results, *changed])
-        mx.async_eval(self._latest_step)
+        self._start(step, results)
         return outputs
+
+    def _start(self, step: Step, results: list[mx.array]) -> None:
+        """A cache that hasn't decoded has all its buffers held until the step's end."""
+        have_decoded = [segment.logits_wanted > 0 and len(segment.tokens) <= MAX_DRAFT for segment in step.batch]
+        changed = itertools.chain.from_iterable(map(MlxCache.arrays, step.caches, have_decoded))
+        end = self._latest_step = milestone_after([*results, *changed])
+        start_after([cache.latest_step for cache in step.caches if cache.latest_step], step.midpoint, end)
+        for cache, has_decoded in zip(step.caches, have_decoded, strict=True):
+            if cache.buffers:  # Only KV buffers are updated in place.
+                cache.latest_step = Milestones(step.midpoint if has_decoded and step.midpoint is not None else end, end)
 
     def build(self, step: Step) -> list[SegmentOutput]:
         """Add a step to MLX's graph, and start nothing."""

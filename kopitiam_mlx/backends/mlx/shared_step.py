@@ -97,7 +97,7 @@ class _Appended(NamedTuple):
     held: dict[int, Any]  # all the keys or values of each segment that doesn't share
 
 
-class _Part(NamedTuple):
+class _SegmentRun(NamedTuple):
     """Neighbouring segments that one launch serves, or a single segment that doesn't share, which has no table."""
 
     segments: Sequence[int]
@@ -117,7 +117,7 @@ class SharedStep(Step):
         self._others = sorted(set(range(len(batch))).difference(sharing))
         self._shared = _gather_tails({self.caches[number]: self.lengths[number] for number in sharing})
         self._own_buffers = [cache.buffers for cache in self.caches]
-        self._parts: dict[tuple[Any, ...], list[_Part]] = {}
+        self._parts: dict[tuple[Any, ...], list[_SegmentRun]] = {}
         self._tails: dict[int, Tail] = {}  # as attention finds them
         self._moving: dict[int, Tail] = {}  # the tails that are emptied in this step, as they were before it
         tokens: list[int] = []
@@ -178,7 +178,7 @@ class SharedStep(Step):
         tokens = self._tokens_of(number)
         return rows[tokens.start : tokens.stop].swapaxes(0, 2)
 
-    def _parts_for(self, layer: AttentionLayer, index: int) -> list[_Part]:
+    def _parts_for(self, layer: AttentionLayer, index: int) -> list[_SegmentRun]:
         """Buffers with the same window hold the same positions, so the layers of one kind share their tables."""
         buffer_window = self.caches[0].layout.kv_shapes[index].window
         kind = (layer.heads, layer.setting.window, layer.setting.is_chunked, buffer_window)
@@ -186,13 +186,13 @@ class SharedStep(Step):
             self._parts[kind] = self._new_parts(layer, index)
         return self._parts[kind]
 
-    def _new_parts(self, layer: AttentionLayer, index: int) -> list[_Part]:
+    def _new_parts(self, layer: AttentionLayer, index: int) -> list[_SegmentRun]:
         kernel = self._kernels[layer.heads]
         parts = []
         for is_sharing, group in itertools.groupby(range(len(self.batch)), self._tails.__contains__):
             neighbours = list(group)
             if not is_sharing:
-                parts += [_Part([number], None) for number in neighbours]
+                parts += [_SegmentRun([number], None) for number in neighbours]
                 continue
             for start in range(0, len(neighbours), kernel.most_sequences):
                 segments = neighbours[start : start + kernel.most_sequences]
@@ -201,7 +201,7 @@ class SharedStep(Step):
                     for sequence, number in enumerate(segments)
                     for token_ranges in self._key_ranges(layer, index, number, sequence)
                 ]
-                parts.append(_Part(segments, kernel.table(ranges)))
+                parts.append(_SegmentRun(segments, kernel.table(ranges)))
         return parts
 
     def _key_ranges(self, layer: AttentionLayer, index: int, number: int, sequence: int) -> list[KeyRanges]:

@@ -32,6 +32,7 @@ class Step:
         positions = [position for segment in batch for position in segment.positions]
         self.positions = positions[0] if self.tokens == 1 else mx.array(positions, mx.int32)
         self.long_rope = [segment.long_rope for segment in batch for _ in segment.positions]
+        self.midpoint: mx.array | None = None  # It follows the attention that reads the middle KV buffer.
 
     def ids(self) -> mx.array:
         """All the tokens' ids. Some may be arrays that the last step hasn't computed yet."""

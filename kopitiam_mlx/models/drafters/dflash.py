@@ -5,6 +5,7 @@ never goes through the layers: each layer's keys and values for it come from the
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from .traced import TracedDrafter, hidden_input, mismatch, require_equal, target
 
 _USUAL_BLOCK_SIZE = 16
 _MOST_TAPS = 16
+_RUN = 128  # logits. With this many, both of `greatest_columns`' sorts fit one of Metal's threadgroups.
 
 
 class DFlashSettings(NamedTuple):
@@ -82,6 +84,22 @@ class DFlashLayer(nn.Module):
         return x + self.mlp_conv.around(self.mlp, self.post_attention_layernorm(x))
 
 
+def greatest_columns(logits: Array, count: int, library: Any) -> Array:
+    """The columns of each row's greatest logits, in any order.
+
+    On Metal `argpartition` sorts all that it is given, so it gets only the runs of logits whose maximums are greatest.
+    """
+    rows, vocabulary = logits.shape
+    if vocabulary <= count * _RUN:
+        return library.argpartition(logits, -count, axis=-1)[:, -count:]
+    padded = library.pad(logits, [(0, 0), (0, -vocabulary % _RUN)], constant_values=-math.inf)
+    maximums = padded.reshape(rows, -1, _RUN).max(axis=-1)
+    runs = library.argpartition(maximums, -count, axis=-1)[:, -count:]
+    columns = (runs[..., None] * _RUN + library.arange(_RUN, dtype=runs.dtype)).reshape(rows, -1)
+    places = greatest_columns(library.take_along_axis(padded, columns, axis=-1), count, library)
+    return library.minimum(library.take_along_axis(columns, places, axis=-1), vocabulary - 1)  # NaN may pick padding.
+
+
 class Selector(nn.Module):
     """DFlash2's way to make a block's guesses agree. It scores each candidate as the successor of each one before."""
 
@@ -101,7 +119,7 @@ class Selector(nn.Module):
         vocabulary = self.successors.source.shape[0]
         logits = outputs[:, :vocabulary]
         gates = outputs[:, None, vocabulary:]
-        candidates = library.argpartition(logits, -count, axis=-1)[:, -count:]
+        candidates = greatest_columns(logits, count, library)
         before = library.concatenate([library.full((1, count), last_token, candidates.dtype), candidates[:-1]])
         predecessors = library.asarray(self.predecessors.lookup(mx.array(before), mx.float32))
         successors = library.asarray(self.successors.lookup(mx.array(candidates), mx.float32))

@@ -9,8 +9,11 @@ import pytest
 import kopitiam_mlx as km
 from kopitiam_mlx.backends.metal import MetalBackend, checks, choice, timing
 from kopitiam_mlx.backends.metal.contest import PLAIN, Contest
+from kopitiam_mlx.backends.metal.fusing.contest import FusionContest
+from kopitiam_mlx.backends.metal.stage_contest import StageContest
 from kopitiam_mlx.backends.plans import plan_cache
 from kopitiam_mlx.engine import worker
+from kopitiam_mlx.engine.scheduler import Scheduler
 
 from ...helpers.builders import assert_right, normal, random_block
 from ...helpers.macs import forget_metal as new_process
@@ -186,6 +189,27 @@ def test_a_kernel_that_fails_at_its_real_size_is_replaced_in_plans(seconds):
     assert plan() == PLAIN
 
 
+def test_a_kernel_that_failed_once_is_tried_again_on_a_later_day(seconds, monkeypatch):
+    seconds["kernel"] = 0.5
+    failing = Toy()
+    failing.failure = "Discarded (victim of GPU error/recovery)"
+    with pytest.warns(RuntimeWarning, match="victim"):
+        MetalBackend().choose(failing)
+    new_process(monkeypatch)
+    later = time.time() + choice.CLOSE_RESULT_SECONDS + 1
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert MetalBackend().choose(Toy()) == "kernel"
+
+
+def test_a_lack_of_memory_in_a_check_rejects_no_kernel(gpu):
+    def fail():
+        raise RuntimeError("[METAL] Command buffer execution failed: Insufficient Memory")
+
+    with pytest.raises(RuntimeError, match="Insufficient Memory"):
+        checks.checked("kernel toy 1", fail)
+    assert models_backend().choose(Toy()) == "kernel"
+
+
 def test_what_is_left_to_rank_doesnt_keep_weights_alive(seconds):
     block = km.GatedMLP(random_block(), models_backend())
     block(normal(1, 64))
@@ -229,6 +253,22 @@ def test_an_idle_engine_ranks_sleeps_and_replies_as_before(loaded, monkeypatch):
         assert idle(loaded[0].runtime.backend) == 0
         assert reply_of(engine) == before
     assert "matvec" not in choice.chooser.choices.values()
+
+
+def test_idle_work_keeps_no_memory_that_the_longest_context_needs(seconds, monkeypatch, tmp_path):
+    """A fused kernel is timed against plain stages on the model's own weights, which would keep expanded scales."""
+    monkeypatch.setattr(worker, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(Scheduler, "can_spare", lambda scheduler, nbytes: False)
+    monkeypatch.setattr("kopitiam_mlx.backends.metal.fusing.contest.MOST_CALLS", 1)
+    monkeypatch.setattr(FusionContest, "likely", lambda contest: ())
+    monkeypatch.setattr(StageContest, "likely", lambda contest: ())
+    monkeypatch.setattr(StageContest, "can_be_timed", lambda contest: False)
+    monkeypatch.setattr(timing, "MOST_ROUNDS", 1)
+    model, tokenizer = km.load(write_tiny(tmp_path, "llama", "Q8_0"), dtype="float16")
+    with km.Engine(model, tokenizer) as engine:
+        engine.wait_until_asleep()
+    assert any(key.startswith("fused") for key in choice.chooser.remembered.read())
+    assert model.runtime.backend.optional_bytes() == 0
 
 
 def test_a_request_waits_for_one_slice_at_most(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ def find_regions(inputs: Sequence[Node], outputs: Sequence[Node]) -> list[Region
     """The regions of a graph with stage nodes. Each pattern takes from what the earlier ones have left."""
     regions: list[Region] = []
     for pattern in (_recurrences, _products, _rows):
-        regions += pattern(_Survey(inputs, outputs, regions))
+        regions += pattern(_GraphSurvey(inputs, outputs, regions))
     return [region for region in regions if _dispatches(region) > 1]
 
 
@@ -26,7 +26,7 @@ def _dispatches(region: Region) -> int:
     return computed + copies
 
 
-class _Survey:
+class _GraphSurvey:
     """What is known of the nodes that are in no region yet."""
 
     def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], regions: Sequence[Region]) -> None:
@@ -88,7 +88,7 @@ def _keeps_order(node: Node) -> bool:
 # Recurrences.
 
 
-def _recurrences(survey: _Survey) -> Iterator[Region]:
+def _recurrences(survey: _GraphSurvey) -> Iterator[Region]:
     for recurrence in survey.with_operation("recurrence"):
         per_head = survey.run_from(recurrence, lambda _, node: _is_elementwise(node) or node.operation == "rms_norm")
         reordered = survey.run_from(per_head[-1], lambda _, node: node.operation in ("reshape", "transpose"))
@@ -96,7 +96,7 @@ def _recurrences(survey: _Survey) -> Iterator[Region]:
         yield Region(Pattern.RECURRENCE, survey.inputs_of(members, stored=survey.free), (reordered[-1],))
 
 
-def _with_private_inputs(survey: _Survey, start: Iterable[Node]) -> dict[Node, None]:
+def _with_private_inputs(survey: _GraphSurvey, start: Iterable[Node]) -> dict[Node, None]:
     """These nodes, and those before them that nothing else reads. What a convolution reads stays outside."""
     members = dict.fromkeys(start)
     pending = list(members)
@@ -116,7 +116,7 @@ def _with_private_inputs(survey: _Survey, start: Iterable[Node]) -> dict[Node, N
 # Products.
 
 
-def _products(survey: _Survey) -> Iterator[Region]:
+def _products(survey: _GraphSurvey) -> Iterator[Region]:
     runs: list[list[Node]] = []
     for stage in survey.with_operation("stage"):
         runs.append(survey.run_from(stage, _finishes_product))
@@ -147,7 +147,7 @@ def _finishes_product(latest: Node, reader: Node) -> bool:
     return is_routed and sums_choices and can_write(reader)
 
 
-def _is_foldable_norm(survey: _Survey, node: Node) -> bool:
+def _is_foldable_norm(survey: _GraphSurvey, node: Node) -> bool:
     """Whether it is a norm that only products read, so that each can apply it as it reads x."""
     if node.operation != "rms_norm" or node not in survey.free or len(node.inputs) != 2 or not is_one_row(node):
         return False
@@ -159,7 +159,7 @@ def _is_foldable_norm(survey: _Survey, node: Node) -> bool:
 # Rows.
 
 
-def _rows(survey: _Survey) -> Iterator[Region]:
+def _rows(survey: _GraphSurvey) -> Iterator[Region]:
     levels = _levels(survey)
     by_level: dict[int, list[Node]] = defaultdict(list)
     for node, level in levels.items():
@@ -178,7 +178,7 @@ def _rows(survey: _Survey) -> Iterator[Region]:
             yield Region(Pattern.ROWS, inputs, tuple(outputs))
 
 
-def _levels(survey: _Survey) -> dict[Node, int]:
+def _levels(survey: _GraphSurvey) -> dict[Node, int]:
     """A level for each node that a kernel for rows can compute, other than a view.
 
     It counts the other operations on the longest path to the node, so no path leaves a level and comes back to it.
@@ -198,7 +198,7 @@ def _levels(survey: _Survey) -> dict[Node, int]:
     return levels
 
 
-def _readers_past_views(survey: _Survey, node: Node) -> Iterator[Node | None]:
+def _readers_past_views(survey: _GraphSurvey, node: Node) -> Iterator[Node | None]:
     for reader in survey.readers[node]:
         if reader and survey.is_free_view(reader):
             yield from _readers_past_views(survey, reader)

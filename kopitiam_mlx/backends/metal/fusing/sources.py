@@ -26,7 +26,7 @@ MOST_SHARED_FLOATS = 7 << 10  # This leaves some of a threadgroup's 32 KiB for s
 _RECURRENCE_INPUTS = ("queries", "keys", "values", "decays", "rates")  # as `head.metal` names them
 
 
-class _Layout(NamedTuple):
+class _KernelLayout(NamedTuple):
     """What a pattern's writer has decided. The fields that `KernelCode` also has mean the same."""
 
     threads: int
@@ -71,7 +71,7 @@ def write_kernel(region: Region) -> FusedKernel | None:
     return FusedKernel(region, code, arrays)
 
 
-def _team(region: Region, layout: _Layout) -> int:
+def _team(region: Region, layout: _KernelLayout) -> int:
     return layout.threads if region.pattern is Pattern.ROWS else SIMD_WIDTH
 
 
@@ -87,7 +87,7 @@ def _constants(**values: int) -> list[str]:
     return [f"constexpr uint {name} = {int(value)};" for name, value in values.items()]
 
 
-def _write_rows(region: Region, writer: Writer) -> _Layout:
+def _write_rows(region: Region, writer: Writer) -> _KernelLayout:
     """A threadgroup takes one row of one output for one token. If no row is shared, it takes any run of elements."""
     widest = max((node.inputs[0].shape[-1] for node in region.nodes if needs_team(node)), default=MOST_THREADS)
     threads = min(round_up(widest, SIMD_WIDTH), MOST_THREADS)
@@ -110,13 +110,13 @@ def _write_rows(region: Region, writer: Writer) -> _Layout:
             with writer.block(f"if (group - {start} < {groups} && {place} < {size_of(output)})"):
                 writer.store(f"output{index}", views, unflattened(place, shape))
         start += groups
-    return _Layout(threads, groups=start, groups_per_token=1)
+    return _KernelLayout(threads, groups=start, groups_per_token=1)
 
 
-def _write_products(region: Region, writer: Writer) -> _Layout:
+def _write_products(region: Region, writer: Writer) -> _KernelLayout:
     """Each product has its own run of threadgroups. A routed one is always alone in its region."""
     writer.shared_arrays["codebooks"] = variants.CODEBOOKS
-    parts: list[_Layout] = []
+    parts: list[_KernelLayout] = []
     for index, output in enumerate(region.outputs):
         (node,) = (node for node in region.needed_for([output]) if node.operation == "stage")
         is_summed = size_of(output) < size_of(node)
@@ -133,7 +133,7 @@ def _write_products(region: Region, writer: Writer) -> _Layout:
     return parts[0]._replace(groups=sum(part.groups for part in parts), products=products)
 
 
-def _product_layout(node: Node, is_summed: bool) -> _Layout:
+def _product_layout(node: Node, is_summed: bool) -> _KernelLayout:
     stage: Stage = node.setting
     choices = size_of(node) // stage.rows
     band = kernels.simdgroup_rows(stage)
@@ -160,13 +160,15 @@ def _product_layout(node: Node, is_summed: bool) -> _Layout:
     threads = simdgroups * SIMD_WIDTH
     groups = ceil_div(stage.rows, band if is_summed else band * simdgroups)
     if not stage.expert_count:
-        return _Layout(threads, groups, groups_per_token=0, most_tokens=kernels.MATVEC_TOKENS, products=(variant,))
+        return _KernelLayout(
+            threads, groups, groups_per_token=0, most_tokens=kernels.MATVEC_TOKENS, products=(variant,)
+        )
     most_tokens = min((MIN_SORTED_CHOICES - 1) // choices, MOST_TOKENS)  # With more, a stage expects sorted choices.
     groups_per_token = 1 if is_summed else choices
-    return _Layout(threads, groups, groups_per_token, most_tokens, products=(variant,))
+    return _KernelLayout(threads, groups, groups_per_token, most_tokens, products=(variant,))
 
 
-def _write_product(writer: Writer, node: Node, layout: _Layout, is_summed: bool) -> None:
+def _write_product(writer: Writer, node: Node, layout: _KernelLayout, is_summed: bool) -> None:
     """Give the kernel's buffers the names that a product's source uses, and then add that source."""
     stage: Stage = node.setting
     x, *chosen = node.inputs
@@ -197,7 +199,7 @@ def _write_product(writer: Writer, node: Node, layout: _Layout, is_summed: bool)
         writer.held[node] = lambda place: "sum.value"
 
 
-def _write_recurrence(region: Region, writer: Writer) -> _Layout:
+def _write_recurrence(region: Region, writer: Writer) -> _KernelLayout:
     """A threadgroup takes one head. Its simdgroups are the teams, and share out the head's inputs and its tokens."""
     *convolutions, recurrence = region.recurrent
     if len(convolutions) > 1 or any(node.operation == "argsort" for node in region.nodes):
@@ -221,7 +223,7 @@ def _write_recurrence(region: Region, writer: Writer) -> _Layout:
     for convolution in convolutions:
         outputs.append(_write_new_history(writer, convolution, threads=heads * MOST_THREADS))
     outputs.append(KernelOutput("new_state", recurrence.setting[0].shape, mx.float32, is_state=True))
-    return _Layout(
+    return _KernelLayout(
         threads=MOST_THREADS,
         groups=heads,
         groups_per_token=0,
