@@ -77,6 +77,7 @@ def test_a_busy_machine_changes_neither_the_advice_nor_which_plots_there_are():
     for svg in drawn.values():
         assert "5 files of Some-Model" in words_in(svg)
         assert "Chip" in words_in(svg)
+        assert "(machine busy)" in words_in(svg)
 
 
 @pytest.mark.parametrize("count", [5, 40])

@@ -9,7 +9,7 @@ import pytest
 
 from kopitiam_mlx.bench.measure import parts_run
 from kopitiam_mlx.bench.report.privacy import without_paths
-from kopitiam_mlx.bench.report.records import Result, to_json
+from kopitiam_mlx.bench.report.records import Entrant, Result, to_json
 from kopitiam_mlx.bench.workloads.parts import PART_NAMES, report_parts
 from kopitiam_mlx.bench.workloads.presets import PRESETS
 from kopitiam_mlx.bench.workloads.whole_models import model_contents
@@ -108,6 +108,21 @@ def test_doctors_failed_checks_are_quoted(report_with):
     _, out, _ = report_with("print('  gemm: ok\\n  tile: FAILED: error 1'); sys.exit(1)", part="doctor")
     assert "doctor: tile: FAILED: error 1" in out
     assert "gemm" not in out
+
+
+def test_a_kernel_that_was_replaced_in_a_part_that_passed_is_named(report_with):
+    _, out, _ = report_with("import warnings; warnings.warn('gemm failed its check', RuntimeWarning); save()")
+    assert "block: gemm failed its check" in out
+
+
+def test_the_fastest_metal_candidate_is_named_beside_the_default(report_with, tmp_path):
+    report = make_report(noise=0)
+    (workload,) = report.workloads
+    for name, seconds in (("metal:tile", 4e-3), ("metal:gemm", 1e-3)):
+        workload.entrants.append(Entrant(name, ours=True, description=""))
+        workload.rows[1].results.append(Result(name, "ok", samples=[seconds] * 6))
+    (tmp_path / "report.json").write_text(to_json(report))
+    assert "| 8 tokens | 4000 | 1333 | 3.00x±0% | gemm 8000 |" in report_with("save()")[1]
 
 
 def test_an_earlier_report_is_replaced_only_by_force_and_never_shown_as_new(report_with):

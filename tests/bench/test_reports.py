@@ -110,7 +110,7 @@ def _holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_a_stored_report_opens_whole_shows_and_compares(cli, tmp_path, version):
     path = ROOT / f"tests/data/report-version-{version}.json"
     assert _holds(json.loads(to_json(read_report(str(path)))), json.loads(path.read_text()))

@@ -50,7 +50,7 @@ def run_part(part: ReportPart, folder: Path, most_seconds: float) -> PartOutcome
     seconds = time.monotonic() - start
     save_text(log_path(part, folder), f"$ kopitiam-mlx {' '.join(part.words)}\n{errors}{printed}")
     report = _saved_report(report_folder) if part.is_timed else None
-    return PartOutcome(part.name, part.title, seconds, _failure(ending, errors), printed, report)
+    return PartOutcome(part.name, part.title, seconds, _failure(ending, errors), errors + printed, report)
 
 
 def _run(words: list[str], scratch: Path, most_seconds: float) -> _Ending:

@@ -1,5 +1,6 @@
 """The one page that sums up a whole report on a machine, as Markdown to paste."""
 
+import re
 from collections.abc import Sequence
 
 from ...support.text import counted
@@ -13,6 +14,8 @@ from .tables import Cells, TextTable
 
 TINY_WARNING = "**The sizes are tiny, so these times mean nothing.** They show only that each part runs."
 MOST_FAULTS_LISTED = 8  # of one part
+_WARNING = re.compile(r"RuntimeWarning: (.*)")  # A model whose kernel fails its check only warns, and runs without it.
+_LAST_COLUMNS = ("speed-up", "best candidate")
 _LEGEND = (
     "Figures are tokens a second, on random weights and without speculation. A block's are for one block, not for a "
     "model. A peer is at its fastest set-up, and the speed-up is over the fastest peer, with a 95% interval. "
@@ -44,8 +47,9 @@ def _speeds(outcomes: Sequence[PartOutcome]) -> TextTable:
             for index, row in enumerate(workload.rows):
                 cells = {"part": "" if index else f"{outcome.title}: {workload.name}", "work": _work(row)}
                 rows.append(cells | _speed_cells([line for line in lines if line.row is row]))
-    columns = [*dict.fromkeys(column for cells in rows for column in cells if column != "speed-up"), "speed-up"]
-    return TextTable(columns, rows, left_aligned=("part", "work"))
+    used = dict.fromkeys(column for cells in rows for column in cells)
+    columns = sorted(used, key=lambda column: column in _LAST_COLUMNS)
+    return TextTable(columns, rows, left_aligned=("part", "work", "best candidate"))
 
 
 def _work(row: Row) -> str:
@@ -53,13 +57,17 @@ def _work(row: Row) -> str:
 
 
 def _speed_cells(lines: list[Line]) -> Cells:
-    """Our default contender, which is the first, and each peer's best."""
+    """Our default contender, which is the first, each peer's best, and the fastest of any Metal candidates."""
     cells = {}
     for line in [line for line in lines if line.entrant.ours][:1]:
         cells[tables.label(line.entrant)] = tables.number(line.tokens_per_second) or line.result.status
         cells["speed-up"] = tables.speedup_text(line)
     for line in figures.best_setups([line for line in lines if line.time and not line.entrant.ours]):
         cells[line.entrant.name.partition(":")[0]] = tables.number(line.tokens_per_second)
+    candidates = [line for line in lines if line.time and line.entrant.name.startswith("metal:")]
+    if fastest := min(candidates, key=lambda line: line.time or (), default=None):
+        name = fastest.entrant.name.removeprefix("metal:")
+        cells["best candidate"] = f"{name} {tables.number(fastest.tokens_per_second)}"
     return cells
 
 
@@ -90,10 +98,10 @@ def _ending(outcome: PartOutcome) -> list[str]:
 
 
 def _faults(outcome: PartOutcome) -> list[str]:
-    """Each check that failed, and each contender that is installed and couldn't run."""
+    """Each warning, each check that failed, and each contender that is installed and couldn't run."""
+    faults = _WARNING.findall(outcome.log)
     if outcome.report is None:
-        return [line.strip() for line in outcome.printed.splitlines() if ": FAILED" in line]
-    faults = []
+        return faults + [line.strip() for line in outcome.log.splitlines() if ": FAILED" in line]
     for workload in outcome.report.workloads:
         for line in figures.lines(workload):
             if line.result.status in ("wrong", "failed"):

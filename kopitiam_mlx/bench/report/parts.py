@@ -12,5 +12,5 @@ class PartOutcome(NamedTuple):
     title: str
     seconds: float
     failure: str | None  # None if it finished and every check passed
-    printed: str  # its standard output, without paths
+    log: str  # all that it printed, without paths
     report: Report | None  # None if it times nothing, or saved nothing

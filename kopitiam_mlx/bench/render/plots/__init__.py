@@ -37,6 +37,8 @@ def _as_svg(figure: Figure, report: Report) -> bytes:
     heading = printable(prose.machine(report))
     if report.partial:
         heading += " (partial run)"
+    if any(row.busy for workload in report.workloads for row in workload.rows):
+        heading += " (machine busy)"
     figure.suptitle(heading, fontsize=9, color="#555555")
     data = io.BytesIO()
     figure.savefig(data, format="svg", metadata={"Date": None, "Creator": None})
