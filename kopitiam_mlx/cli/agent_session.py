@@ -23,7 +23,7 @@ from ..server.failures import logging_to
 from ..server.guards import Access
 from ..server.pool import ModelPool
 from ..support.open_files import raise_open_file_limit
-from ..support.storage import user_cache_folder
+from ..support.storage import notes_folder
 from ..support.text import announce
 from . import replying
 from .agents import AGENTS, LocalService
@@ -57,13 +57,13 @@ def run_session(program: str, for_agent: list[str], arguments: argparse.Namespac
 
 def _open_log(agent: str) -> TextIO:
     """Each session starts the file afresh. It appends, so that two at once don't write over one another."""
-    path = user_cache_folder() / f"launch-{agent}.log"
+    path = notes_folder() / f"launch-{agent}.log"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("")
         return path.open("a")
     except OSError as error:
-        raise InputError(f"{path} can't be written: {error.strerror}; set XDG_CACHE_HOME to another folder") from None
+        raise InputError(f"{path} can't be written: {error.strerror}; set KOPITIAM_CACHE to another folder") from None
 
 
 @contextlib.contextmanager

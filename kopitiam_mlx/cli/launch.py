@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 import shutil
 
 from ..errors import InputError, require_extra
@@ -13,21 +14,17 @@ _END_OF_OPTIONS = "--"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    _add_own_arguments(parser)
-    rest_help = "for the agent: all that follows --, and before that whatever isn't one of the options below"
+    parser.add_argument("agent", choices=list(AGENTS))
+    parser.add_argument("model", metavar="MODEL", help=options.MODEL_HELP)
+    rest_help = "for the agent, except the long options below if they come before -- and before any short option"
     rest = parser.add_argument("rest", nargs=argparse.REMAINDER, metavar="ARGUMENT", help=rest_help)
     rest.required = False
-
-
-def _add_own_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("agent", choices=list(AGENTS))
-    options.add_model(parser)
     replying.add_loading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return the agent's exit status."""
-    arguments, for_agent = _sorted_out(arguments.words[1:])
+    for_agent = _take_own_options(arguments)
     program = shutil.which(arguments.agent)
     if not program:
         package = AGENTS[arguments.agent].package
@@ -39,13 +36,18 @@ def run(arguments: argparse.Namespace) -> int:
     return run_session(program, for_agent, arguments)
 
 
-def _sorted_out(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """Our own arguments, which may follow the model too, and the agent's."""
-    mixed = list(itertools.takewhile(lambda word: word != _END_OF_OPTIONS, words))
+def _take_own_options(arguments: argparse.Namespace) -> list[str]:
+    """Read our options that follow the model into `arguments`, and return the other words there."""
+    rest = arguments.rest
+    if arguments.words[-len(rest) - 1] == _END_OF_OPTIONS:  # argparse has taken it with the model.
+        return rest
+    # Short options such as -c mean other things to the agents.
+    mixed = list(itertools.takewhile(lambda word: word != _END_OF_OPTIONS and not re.match(r"-\w", word), rest))
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    _add_own_arguments(parser)
+    replying.add_loading_arguments(parser)
     try:
-        own, unknown = parser.parse_known_args(mixed)
+        _, unknown = parser.parse_known_args(mixed, arguments)
     except argparse.ArgumentError as error:
         raise InputError(str(error)) from None
-    return own, [*unknown, *words[len(mixed) + 1 :]]
+    later = rest[len(mixed) :]
+    return unknown + (later[1:] if later[:1] == [_END_OF_OPTIONS] else later)

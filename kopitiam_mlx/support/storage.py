@@ -61,12 +61,16 @@ def user_cache_folder() -> Path:
     return user_caches() / "kopitiam-mlx"
 
 
+def notes_folder() -> Path:
+    """Where timed choices and logs are kept."""
+    return Path(os.environ.get("KOPITIAM_CACHE") or user_cache_folder())
+
+
 class Remembered:
     """Choices that were timed on this machine. Any that can't be read or written are timed again."""
 
     def __init__(self, name: str, identity: str) -> None:
-        folder = os.environ.get("KOPITIAM_CACHE") or user_cache_folder()
-        self.path = Path(folder) / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
+        self.path = notes_folder() / f"{name}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
 
     def read(self) -> dict[str, Any]:
         """All the choices, by their keys."""

@@ -14,7 +14,18 @@ from kopitiam_mlx.server.guards import Access
 
 from ..helpers.scripted_models import write_scripted
 from ..helpers.seeing import data_url, picture
-from ..helpers.servers import CALLS, CITY, COUNTING, HELLO, MARKERS, held_jobs, last_prompt, our_server, wait_until
+from ..helpers.servers import (
+    CALLS,
+    CITY,
+    COUNTING,
+    HELLO,
+    MARKERS,
+    held_jobs,
+    last_prompt,
+    our_server,
+    pooled_server,
+    wait_until,
+)
 from ..helpers.vision_oracle import vision_oracle
 
 COUNTED = "One, two, three."
@@ -183,6 +194,22 @@ def test_keep_alive_sets_when_the_model_expires(client, given, seconds):
     assert client.generate("any", keep_alive=given).done_reason == "load"
     left = (client.ps().models[0].expires_at - datetime.now(UTC)).total_seconds()
     assert left > 1e9 if seconds == math.inf else seconds - 300 < left <= seconds
+
+
+def test_of_several_models_each_is_loaded_and_unloaded_on_request(stack, tmp_path):
+    for name in ("apple", "pear"):
+        write_scripted(tmp_path, [name], name=name)
+    (tmp_path / "rotten.gguf").write_bytes(b"GGUF")
+    client = stack.enter_context(client_of(pooled_server(stack, tmp_path)))
+    assert [model.model for model in client.list().models] == ["apple:latest", "pear:latest", "rotten:latest"]
+    assert client.show("pear").modelinfo["llama.context_length"] == 2048
+    assert not client.ps().models
+
+    assert client.chat("pear:latest").done_reason == "load"
+    assert client.generate("apple", "hello", keep_alive=0, options=GREEDY).response == "apple"
+    wait_until(lambda: [model.model for model in client.ps().models] == ["pear:latest"])
+    assert client.generate("pear", keep_alive=0).done_reason == "unload"
+    wait_until(lambda: not client.ps().models)
 
 
 @pytest.mark.parametrize(
