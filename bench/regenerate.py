@@ -10,6 +10,7 @@ from kopitiam_mlx.bench.render import exports
 from kopitiam_mlx.bench.render.plots import plots
 
 from . import (
+    agent,
     blocks,
     cache_types,
     compare_trial,
@@ -75,6 +76,7 @@ def _families_page():
 PAGES = {
     "blocks": blocks.page,
     **{name: functools.partial(_harness_page, name) for name in RUNS},
+    "agent": agent.page,
     "cache-types": cache_types.page,
     "costs": _costs_page,
     "overhead": functools.partial(_table_page, overhead),

@@ -15,7 +15,7 @@ from ..report.records import Entrant
 from .serving_scripts import FULL_LENGTH, GREEDY, SAMPLING, ScriptWriter
 
 # A greedy reply's tokens are, on average, this much less likely to our model than its own choices, in nats, before the
-# peer is said to serve another model. docs/benchmarking.md gives what other quantizations and other models come to.
+# peer is said to serve another model.
 OTHER_MODEL_SHORTFALL = 0.25
 _PROBE_TOKENS = 32
 _PROBE_SYSTEM = {"role": "system", "content": "You are a helpful assistant."}  # It displaces a server's own default.

@@ -70,9 +70,7 @@ class Subject:
     samples: list[float] = field(default_factory=list)  # seconds a call
     times_itself: bool = False  # If so, `run` returns the seconds that count.
     warm_seconds: float = 0.0  # of one run; zero until it has been warmed up
-    is_external: bool = (
-        False  # If so, unknown processes do its work, and no use of the CPU in its turn is a disturbance.
-    )
+    is_external: bool = False  # If so, unknown processes do its work, so nothing in its turn is a disturbance.
     on_kept: Callable[[], None] = lambda: None  # It is called when the latest run's round is kept.
     failure: str | None = None  # why a run failed, after which it is left out
 

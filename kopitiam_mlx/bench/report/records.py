@@ -43,9 +43,7 @@ class Entrant:
     arithmetic_limit: str | None = None
     external: bool = False  # whether it is a server that was named with --peer
     other_model: bool = False  # whether such a server's greedy reply was unlike this model's
-    caveats: list[str] = field(
-        default_factory=list
-    )  # what it did that bears on its figures, such as ignoring an option
+    caveats: list[str] = field(default_factory=list)  # what it did that bears on its figures
 
     @property
     def is_not_installed(self) -> bool:
