@@ -28,19 +28,14 @@ from kopitiam_mlx.cli.options import size
 # Memory may grow by this factor from the second round to the last. The first fills the prefix cache.
 MOST_GROWTH = 1.03
 ROUNDS = 3
-MOST_BYTES_BESIDE_BUDGET = (
-    200e6  # for tokenizers, bodies and template workers, over what the server takes with no model
-)
+# Tokenizers, bodies and template workers may take this much, over what the server takes with no model.
+MOST_BYTES_BESIDE_BUDGET = 200e6
 IDLE_UNLOAD = "3s"  # With several models, memory is compared between rounds, once they have all been unloaded.
 CACHE_MEMORY = "128M"  # By default the prefix cache may take all free memory, and would look like a leak as it filled.
 TOPICS = ["tides", "bread", "chess", "volcanoes", "sorting", "bees", "trains", "glass"]
 BAD_BODIES = [b"{", b"\xff\x1b[2J", b"[]", b'{"messages": 5}', b'{"a":' + b"[" * 50_000, b" " * 300_000]
-BEHAVIOURS = {
-    "bad body": 0.15,
-    "hang up on a stream": 0.15,
-    "hang up": 0.1,
-    "read the reply": 0.6,
-}  # with probabilities
+# Each has its probability.
+BEHAVIOURS = {"bad body": 0.15, "hang up on a stream": 0.15, "hang up": 0.1, "read the reply": 0.6}
 MEAN_SECONDS_TO_HANG_UP = 2
 
 

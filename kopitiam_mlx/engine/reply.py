@@ -160,9 +160,8 @@ class Reply:
         news = threading.Event()
         with self._listening(news.set):
             while True:
-                self.is_awaited = (
-                    True  # This comes before the look at the reply, so that no change can slip in between.
-                )
+                # This comes before the look at the reply, so that no change can slip in between.
+                self.is_awaited = True
                 if self.pieces or self.is_done:
                     return
                 yield self.progress

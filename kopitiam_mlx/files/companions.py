@@ -25,7 +25,7 @@ class Role(enum.Enum):
 # These names are llama.cpp's conventions, which leave no doubt.
 _CERTAIN = {
     Role.PROJECTOR: re.compile(r"mmproj", re.IGNORECASE),
-    Role.IMPORTANCE_MATRIX: re.compile(r"imatrix", re.IGNORECASE),
+    Role.IMPORTANCE_MATRIX: re.compile(r"^(?!.*Q\d_).*imatrix", re.IGNORECASE),  # A quantized file is a model.
     Role.DRAFTER: re.compile(r"^(mtp|eagle3|dflash2?|dspark)-", re.IGNORECASE),
 }
 # Publishers also put a drafter's kind elsewhere in its name, or name its folder so. A whole model may have such a word.
@@ -43,7 +43,11 @@ def certain_role(name: str) -> Role:
 def likely_role(name: str) -> Role:
     """The role that a file's name, or that of its folder within a repository, suggests."""
     role = certain_role(name)
-    return Role.DRAFTER if role is Role.MODEL and _LIKELY_DRAFTER.search(name.replace("_", "-")) else role
+    if role is not Role.MODEL:
+        return role
+    if _LIKELY_DRAFTER.search(name.replace("_", "-")):
+        return Role.DRAFTER
+    return Role.IMPORTANCE_MATRIX if "imatrix" in PurePath(name).name.lower() else Role.MODEL
 
 
 def among(names: Iterable[str], model: str, role: Role) -> list[str]:

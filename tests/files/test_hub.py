@@ -192,7 +192,7 @@ def test_a_damaged_download_is_removed_and_never_used(stand_in, pull):
 
 
 SHARDS = ["Q4_K_M/m-Q4_K_M-00001-of-00002.gguf", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"]
-COMPANIONS = [f"{name}-Q4_K_M.gguf" for name in ("mmproj-m", "mtp-m", "eagle3-m", "dflash-m", "dspark-m", "a-imatrix")]
+COMPANIONS = [f"{name}-Q4_K_M.gguf" for name in ("mmproj-m", "mtp-m", "eagle3-m", "dflash-m", "dspark-m")] + ["imatrix.gguf"]
 
 
 @pytest.fixture
@@ -217,6 +217,8 @@ def fetch_from(monkeypatch):
         ("Q4_K_M", [*COMPANIONS, "z-mtp-Q4_K_M.gguf"], "z-mtp-Q4_K_M.gguf", False),
         ("Q8_0", ["m-DFlash2-Q8_0.gguf", "MTP/m-Q8_0.gguf", "m-Q8_0.gguf"], "m-Q8_0.gguf", False),
         ("Q8_0", ["my-assistant-Q8_0.gguf"], "my-assistant-Q8_0.gguf", False),
+        ("Q4_K_M", ["a-imatrix-Q4_K_M.gguf", "m-Q4_K_M.gguf"], "m-Q4_K_M.gguf", False),
+        ("Q4_K_M", ["imatrix.gguf", "m-Q4_K_M-imatrix.gguf"], "m-Q4_K_M-imatrix.gguf", False),
         ("F16", ["m-BF16.gguf", "m-f16.gguf"], "m-f16.gguf", False),
         ("Q4_0", ["m-Q4_0-pure.gguf", "m-Q4_0_4_4.gguf"], "m-Q4_0-pure.gguf", False),
         (None, [*COMPANIONS, "m-F16.gguf", "m-Q8_0.gguf", "z-Q4_K_M.gguf"], "z-Q4_K_M.gguf", True),

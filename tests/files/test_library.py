@@ -71,6 +71,12 @@ def test_each_programs_models_are_listed(home, cli):
     }
 
 
+def test_a_model_that_was_quantized_with_an_importance_matrix_is_listed(tmp_path, cli):
+    put(tmp_path / "Tiny-IQ2_XS-imatrix.gguf")
+    put(tmp_path / "Tiny-F16.imatrix.gguf")
+    assert list(listing(cli, tmp_path)) == ["Tiny-IQ2_XS-imatrix"]
+
+
 def test_listing_and_opening_change_nothing_in_their_folders(home, cli):
     def state():
         return {path: path.stat().st_mtime_ns for path in home.rglob("*")}

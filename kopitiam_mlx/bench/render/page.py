@@ -42,7 +42,9 @@ def page(outcomes: Sequence[PartOutcome], unfinished: Sequence[str], is_tiny: bo
 def _speeds(outcomes: Sequence[PartOutcome]) -> TextTable:
     rows: list[Cells] = []
     for outcome in outcomes:
-        for workload in outcome.report.workloads if outcome.report else ():
+        if outcome.report is None:
+            continue
+        for workload in outcome.report.workloads:
             lines = figures.lines(workload)
             for index, row in enumerate(workload.rows):
                 cells = {"part": "" if index else f"{outcome.title}: {workload.name}", "work": _work(row)}

@@ -17,9 +17,8 @@ from .heads import KvFormat, magnitude_bits, peak_magnitude
 from .tables import ADDRESS, CAPACITY, SequenceEntry, cache_entry, operand_row, sequence_entry
 
 SPLIT = 128  # keys in a split
-_SUMMARY_FLOATS = (
-    16  # These follow a partial's values, and start with its peak and its total weight. It is a cache line.
-)
+# These follow a partial's values, and start with its peak and its total weight. They fill a cache line.
+_SUMMARY_FLOATS = 16
 _ADDRESS_LANES = 8  # rows whose addresses are worked out at once
 
 
