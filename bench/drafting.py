@@ -24,8 +24,12 @@ from tests.helpers.servers import llama_server
 ROUNDS = 12
 TEXT_SET = "second"  # Nothing was tuned on it.
 PEER_TOKENS = 16  # Without drafts, later tokens cost a peer no less than the first ones.
-LLAMA_DRAFTING = ["--spec-type", "draft-simple", "--spec-draft-sampling", "probabilistic", "--flash-attn", "off"]
-LLAMA_DRAFT_LENGTHS = (1, 3)  # Its repacked weights take one token or four at a time.
+# Its repacked weights take one token or four at a time, so one draft or three suit it.
+LLAMA_DRAFTING = (
+    "--spec-draft-n-max 1 --spec-draft-sampling probabilistic --flash-attn off",
+    "--spec-draft-n-max 3 --spec-draft-sampling probabilistic --flash-attn on",
+    "--spec-draft-n-max 3 --spec-draft-p-min 0.75 --flash-attn on",
+)
 COLUMNS = ["Work", "Ours", "Tokens/s", "Against", "Tokens/s", "Ratio", "95% interval"]
 PREAMBLE = f"""# Speculation
 
@@ -35,7 +39,7 @@ temperature 0.8, with a new seed in each round. The replies that copy edit code,
 turns. The useless drafter is the 135M with its final norm negated, so that it is never right.
 
 A client times the servers, whose prompts are cached. llama.cpp's plain decoding is timed by its decode call alone, in
-its fastest set-up. With the draft it is llama-server, at the faster of one and three drafts in a step.
+its fastest set-up. With the draft it is llama-server, in the fastest of three set-ups.
 
 """
 
@@ -78,9 +82,9 @@ def our_server(stack, *options):
     return stack.enter_context(served("--backend=cpu", *options, smollm2("Q4_K_M", "1.7B"))).client
 
 
-def drafting_llama_server(stack, drafts):
-    options = ["--model-draft", smollm2("Q4_K_M"), "--spec-draft-n-max", str(drafts), "--threads", str(thread_count())]
-    clients = llama_server(stack, smollm2("Q4_K_M", "1.7B"), *LLAMA_DRAFTING, *options, "--ctx-size", "2048")
+def drafting_llama_server(stack, setup):
+    options = f"--spec-type draft-simple --threads {thread_count()} --ctx-size 2048 {setup}".split()
+    clients = llama_server(stack, smollm2("Q4_K_M", "1.7B"), "--model-draft", smollm2("Q4_K_M"), *options)
     return local_client(clients.port)
 
 
@@ -111,8 +115,8 @@ def measure():
             "copying": timed_replies(default, copying_bodies()),
         }
         calls |= {f"llama plain {name}": timed_plain_llama(name) for name in ("llama.cpp", "llama.cpp:nofa")}
-        for drafts in LLAMA_DRAFT_LENGTHS:
-            calls[f"llama draft {drafts}"] = timed_replies(drafting_llama_server(stack, drafts), prose_bodies())
+        for setup in LLAMA_DRAFTING:
+            calls[f"llama draft {setup}"] = timed_replies(drafting_llama_server(stack, setup), prose_bodies())
         samples = samples_of(calls)
 
     def fastest(prefix):

@@ -92,7 +92,8 @@ class Planned(nn.Module):
     def follow(self, planner: Planner, columns: int, rows: int, marker: markers.Marker | None = None) -> None:
         """Take plans from this planner. With a `marker`, a trace records that in place of a plan's operations."""
         self.plan = plan_cache(functools.partial(checked_plan, planner, columns, rows))
-        self.traced = functools.partial(_marked, marker, rows) if marker else None
+        # A copy of the module shares a closure, where it would copy a `partial` along with the weights in it.
+        self.traced = (lambda x: _marked(marker, rows, x)) if marker else None
 
     def __call__(self, x: mx.array) -> mx.array:
         refuse_if_forked()

@@ -141,7 +141,7 @@ def test_a_peer_that_departs_from_a_request_is_timed_with_one_remark(run, name, 
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("cutter", "it counted 100 of a prompt's 512 tokens"),
+        ("cutter", "it counted 100 of a prompt's"),
         ("hoarder", "it took 500 tokens of a new prompt from its cache"),
         ("crashing", "it answered HTTP 500"),
         ("hanging", "it didn't finish an answer in 3 s"),

@@ -63,7 +63,7 @@ def cases(name, seed):
     return found
 
 
-def run_mix(monkeypatch, name, backend_name, seed):
+def run_mix(monkeypatch, name, backend_name, seed, drafts_for_itself=False):
     """Returns the cases whose replies are wrong, and a count of what happened along the way."""
     mix = cases(name, seed)
     rng = random.Random(seed)
@@ -79,6 +79,8 @@ def run_mix(monkeypatch, name, backend_name, seed):
 
     monkeypatch.setattr(Job, "release", counted_release)
     draft = oracle("lfm2").path if source == "model" and name in ("llama", "gemma3") else None
+    if drafts_for_itself:
+        draft = oracle(name).path
     driver = Driver(oracle(name).path, backend_name, speculate=True, draft=draft)
     driver.set_cache_bytes(4 * driver.sequences.bytes_for(150))
     driver.runner.prefill_chunk = driver.runner.lone_prefill_chunk = 32
@@ -120,6 +122,11 @@ def test_each_reply_in_a_random_mix_is_the_one_it_gets_alone(kind, backend_name)
         with pytest.MonkeyPatch.context() as monkeypatch:
             wrong, counts = run_mix(monkeypatch, MODELS[kind], backend_name, seed)
         assert wrong == [], f"seed {seed}"
+        happened.update(counts)
+    if kind == "recurrent":  # It never repeats itself, so only its own guesses are ever right.
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            wrong, counts = run_mix(monkeypatch, MODELS[kind], backend_name, seed=1, drafts_for_itself=True)
+        assert wrong == []
         happened.update(counts)
     assert all(happened.values()), f"something was never tried: {happened}"
 

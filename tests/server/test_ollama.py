@@ -85,7 +85,7 @@ def test_options_are_obeyed(client, options, text, reason):
 def test_a_format_is_enforced(client):
     schema = {"enum": ["tea"]}
     assert json.loads(client.chat("any", HELLO, format=schema).message.content) == "tea"
-    assert client.chat("any", HELLO, format="json", options={"num_predict": 1}).message.content == "{"
+    assert client.chat("any", HELLO, format="json", think=False, options={"num_predict": 1}).message.content == "{"
 
 
 def test_log_probabilities_come_with_each_token(client):

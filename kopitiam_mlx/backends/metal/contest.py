@@ -71,8 +71,3 @@ def chain(calls: Iterable[Callable[[mx.array], mx.array]], x: mx.array) -> mx.ar
     for call in calls:
         latest = mx.where(always, x, call(latest).flatten()[:1].astype(x.dtype))
     return latest
-
-
-def chained(function: Callable[[mx.array], mx.array], x: mx.array) -> TimedRun:
-    """A run of many calls, for an operation that is too short to time alone."""
-    return lambda: chain([function] * MOST_CALLS, x)

@@ -17,7 +17,7 @@ from ...helpers import macs
 from ...helpers import metal_graphs as graphs
 from ...helpers.builders import assert_right, expected, normal, random_block, worst_error
 from ...helpers.macs import forget_metal as new_process
-from ...helpers.tiny_models import IDS, write_tiny
+from ...helpers.tiny_models import write_tiny
 
 
 def run_block(types="Q8_0", tokens=1, dtype=mx.float32):
@@ -141,14 +141,11 @@ def test_until_it_is_ranked_a_stage_takes_the_best_default(gpu, monkeypatch, typ
     assert not choice.chooser.remembered.path.exists()
 
 
-def test_a_models_one_token_stages_are_chosen_before_its_prompt(kernels_win, tmp_path):
-    model = km.load(write_tiny(tmp_path, "qwen3moe", "Q8_0"))[0]
-    first = list(choice.chooser.choices)
-    model(IDS[:, :1])
-    assert list(choice.chooser.choices) == first
-    model(IDS[:, :6])
-    assert {key.rpartition("band ")[2] for key in first} == {"1", "7"}  # The second is for two experts.
-    assert len(choice.chooser.choices) == 2 * len(first)
+def test_an_engine_chooses_its_one_token_stages_before_any_prompt(kernels_win, tmp_path):
+    with km.Engine(write_tiny(tmp_path, "qwen3moe", "Q8_0")):
+        first = list(choice.chooser.choices)
+    assert first
+    assert all(key.startswith("fused x1 ") or key.endswith(("band 1", "band 7")) for key in first)  # 7 is for experts.
 
 
 def test_scales_are_kept_only_while_there_is_memory_for_them(gpu, monkeypatch):
