@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from .errors import ContextError, InputError, KopitiamError, ModelFileError, ReportError, UnsupportedError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BlockWeights",
     "Call",
