@@ -48,6 +48,8 @@ def test_ids_are_llama_cpps_on_its_own_cases(vocabularies, name):
 RESTYLED = {
     "gemma3": ("llama-spm", {"tokenizer.ggml.add_space_prefix": False}),
     **{f"as {pre}": ("llama-bpe", {"tokenizer.ggml.pre": pre}) for pre in SPLITTINGS if pre not in WITH_CASES},
+    # On Llama 3's vocabulary, we take this name for a converter's mistake.
+    "as default": ("gpt-2", {"tokenizer.ggml.pre": "default"}),
 }
 FRAGMENTS = [
     " ",

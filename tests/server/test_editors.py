@@ -1,6 +1,7 @@
 """What editors use: filling in the middle, llama-server's own completions, and prefill's progress."""
 
 import contextlib
+import re
 
 import pytest
 
@@ -133,7 +134,7 @@ def test_a_stream_ends_with_the_result(coder):
 @pytest.mark.parametrize("path", ["/completion", "/v1/completions", CHAT])
 def test_progress_is_reported_before_the_text(coder, path):
     events = ask(coder, path, prompt="p" * 50, messages=HELLO, stream=True, return_progress=True, cache_prompt=False)
-    first_text = next(index for index, event in enumerate(events) if CODE[2] in str(event))
+    first_text = next(index for index, event in enumerate(events) if re.search("'(content|text)': '[^']", str(event)))
     reports = [event["prompt_progress"] for event in events[:first_text] if "prompt_progress" in event]
     assert reports[-1].keys() == {"total", "cache", "processed", "time_ms"}
     assert reports[-1]["processed"] == reports[-1]["total"] == events[-1]["timings"]["prompt_n"]
