@@ -72,10 +72,12 @@ def run(arguments: argparse.Namespace) -> int:
     from ..server.app import listen
     from ..server.failures import log, logging_to
     from ..server.pool import ModelPool
+    from ..support.freeing import use_one_heap
     from .served_models import CommandLoader, served_models
 
     access = _access(arguments)
     raise_open_file_limit()
+    use_one_heap()
     with listen(arguments.host, arguments.port) as listener, logging_to(sys.stderr):
         models = served_models(arguments)
         loader = CommandLoader(arguments, models)

@@ -57,6 +57,8 @@ def filled_model(
     footprint.require_fit(memory)
 
     model: Model = make(description)
+    # Each random weight adds a step to the graph of MLX's global key, which would otherwise grow with every load.
+    mx.eval(*mx.random.state)  # type: ignore[misc]
     lookup_tables = _lookup_tables_by_path(description)
     vectors = fill(model, description, backend, [path for path in description.parts if path not in lookup_tables])
     model.description = description

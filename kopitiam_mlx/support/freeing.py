@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+_M_ARENA_MAX = -8  # a parameter of glibc's `mallopt`
 _releases: list[Callable[[], None]] = []
 
 
@@ -22,6 +23,19 @@ def return_unused_memory() -> None:
     for release in _releases:
         release()
     mx.clear_cache()
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
+def use_one_heap() -> None:
+    """Call this before starting threads, in a process whose threads come and go.
+
+    glibc gives each new thread a heap of its own, and `malloc_trim` can't return the free end of such a heap.
+    """
+    if glibc := _glibc():
+        glibc.mallopt(_M_ARENA_MAX, 1)
+
+
+def _glibc() -> ctypes.CDLL | None:
     library = ctypes.CDLL(None)
-    if sys.platform == "linux" and hasattr(library, "malloc_trim"):  # Only glibc has it.
-        library.malloc_trim(0)
+    return library if sys.platform == "linux" and hasattr(library, "malloc_trim") else None

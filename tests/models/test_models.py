@@ -1,6 +1,7 @@
 """Loading whole models, and running them with mlx-lm's own functions and caches."""
 
 import copy
+import io
 
 import mlx.core as mx
 import mlx_lm
@@ -179,6 +180,13 @@ def test_the_engines_prefill_computes_no_logits(tmp_path, monkeypatch):
     with km.Engine(*km.load(write_tiny(tmp_path, "llama"), backend="cpu"), speculate=False) as engine:
         engine.complete(IDS[0].tolist(), max_tokens=3, ignore_eos=True).wait()
     assert sum(rows) == 3
+
+
+def test_loading_leaves_no_graph_behind_mlxs_random_key(tmp_path):
+    km.load(write_tiny(tmp_path, "llama"))
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *mx.random.state)
+    assert "RandomBits" not in graph.getvalue()
 
 
 def test_a_module_that_no_tensor_fills_is_named(tmp_path, monkeypatch):
