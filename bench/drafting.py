@@ -21,7 +21,7 @@ from kopitiam_mlx.support.threads import thread_count
 from tests.helpers.real_models import smollm2
 from tests.helpers.servers import llama_server
 
-ROUNDS = 12
+ROUNDS = 24
 TEXT_SET = "second"  # Nothing was tuned on it.
 PEER_TOKENS = 16  # Without drafts, later tokens cost a peer no less than the first ones.
 # Its repacked weights take one token or four at a time, so one draft or three suit it.
@@ -39,7 +39,8 @@ temperature 0.8, with a new seed in each round. The replies that copy edit code,
 turns. The useless drafter is the 135M with its final norm negated, so that it is never right.
 
 A client times the servers, whose prompts are cached. llama.cpp's plain decoding is timed by its decode call alone, in
-its fastest set-up. With the draft it is llama-server, in the fastest of three set-ups.
+its fastest set-up. With the draft it is llama-server, in the fastest of three set-ups. The machine's memory
+switches between two speeds, so a ratio can move by a quarter from one run to the next.
 
 """
 

@@ -95,6 +95,6 @@ def _draw_bar(axes: Axes, line: Line, position: float) -> BarContainer:
 
 
 def _legend_label(line: Line) -> str:
-    if line.entrant.ours:
+    if line.entrant.ours or line.entrant.external:  # The harness tries no set-ups of either.
         return printable(tables.label(line.entrant))
     return printable(f"{style.family(line.entrant.name)}, at its best")
