@@ -84,7 +84,7 @@ def test_options_are_obeyed(client, options, text, reason):
 
 def test_a_format_is_enforced(client):
     schema = {"enum": ["tea"]}
-    assert json.loads(client.chat("any", HELLO, format=schema).message.content) == "tea"
+    assert json.loads(client.chat("any", HELLO, format=schema, think=False).message.content) == "tea"
     assert client.chat("any", HELLO, format="json", think=False, options={"num_predict": 1}).message.content == "{"
 
 
