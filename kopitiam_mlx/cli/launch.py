@@ -50,4 +50,6 @@ def _take_own_options(arguments: argparse.Namespace) -> list[str]:
     except argparse.ArgumentError as error:
         raise InputError(str(error)) from None
     later = rest[len(mixed) :]
-    return unknown + (later[1:] if later[:1] == [_END_OF_OPTIONS] else later)
+    if later[:1] == [_END_OF_OPTIONS]:
+        later = later[1:]
+    return unknown + later

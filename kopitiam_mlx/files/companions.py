@@ -25,7 +25,8 @@ class Role(enum.Enum):
 # These names are llama.cpp's conventions, which leave no doubt.
 _CERTAIN = {
     Role.PROJECTOR: re.compile(r"mmproj", re.IGNORECASE),
-    Role.IMPORTANCE_MATRIX: re.compile(r"^(?!.*Q\d_).*imatrix", re.IGNORECASE),  # A quantized file is a model.
+    # A name that also has a quantization, such as Q4_K_M, is that of a model that was made with such a matrix.
+    Role.IMPORTANCE_MATRIX: re.compile(r"^(?!.*Q\d_).*imatrix", re.IGNORECASE),
     Role.DRAFTER: re.compile(r"^(mtp|eagle3|dflash2?|dspark)-", re.IGNORECASE),
 }
 # Publishers also put a drafter's kind elsewhere in its name, or name its folder so. A whole model may have such a word.

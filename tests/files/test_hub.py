@@ -192,8 +192,9 @@ def test_a_damaged_download_is_removed_and_never_used(stand_in, pull):
 
 
 SHARDS = ["Q4_K_M/m-Q4_K_M-00001-of-00002.gguf", "Q4_K_M/m-Q4_K_M-00002-of-00002.gguf"]
-COMPANIONS = [f"{name}-Q4_K_M.gguf" for name in ("mmproj-m", "mtp-m", "eagle3-m", "dflash-m", "dspark-m")] + [
-    "imatrix.gguf"
+COMPANIONS = [
+    *(f"{name}-Q4_K_M.gguf" for name in ("mmproj-m", "mtp-m", "eagle3-m", "dflash-m", "dspark-m")),
+    "imatrix.gguf",
 ]
 
 

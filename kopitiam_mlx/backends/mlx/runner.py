@@ -86,14 +86,19 @@ class MlxRunner:
         return outputs
 
     def _start(self, step: Step, results: list[mx.array]) -> None:
-        """A cache that hasn't decoded has all its buffers held until the step's end."""
+        """Queue a step behind those that last used its caches, and note in each cache what its next must wait for."""
         have_decoded = [segment.logits_wanted > 0 and len(segment.tokens) <= MAX_DRAFT for segment in step.batch]
         changed = itertools.chain.from_iterable(map(MlxCache.arrays, step.caches, have_decoded))
-        end = self._latest_step = milestone_after([*results, *changed])
-        start_after([cache.latest_step for cache in step.caches if cache.latest_step], step.midpoint, end)
+        end = milestone_after([*results, *changed])
+        self._latest_step = end
+        earlier_steps = [cache.latest_step for cache in step.caches if cache.latest_step]
+        start_after(earlier_steps, step.midpoint, end)
+
+        midpoint = end if step.midpoint is None else step.midpoint
         for cache, has_decoded in zip(step.caches, have_decoded, strict=True):
             if cache.buffers:  # Only KV buffers are updated in place.
-                cache.latest_step = Milestones(step.midpoint if has_decoded and step.midpoint is not None else end, end)
+                # A prefill holds all of its cache's buffers until the step's end.
+                cache.latest_step = Milestones(midpoint if has_decoded else end, end)
 
     def build(self, step: Step) -> list[SegmentOutput]:
         """Add a step to MLX's graph, and start nothing."""
